@@ -1,0 +1,41 @@
+"""One view of a module, a dict of modules and a diffusers pipeline."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+
+from torch import nn
+
+from autoplace.errors import PlacementError
+
+
+def is_pipeline(model: object) -> bool:
+    # Only a process that has imported the class can hold an instance of it.
+    pipelines = sys.modules.get("diffusers.pipelines.pipeline_utils")
+    return pipelines is not None and isinstance(model, pipelines.DiffusionPipeline)
+
+
+def components_of(model: object) -> dict[str, nn.Module]:
+    """The modules in `model` by name. A lone module has the name ""."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    members = model.components if is_pipeline(model) else model  # type: ignore[attr-defined]
+    if not isinstance(members, Mapping):
+        raise PlacementError(
+            f"Expected a torch.nn.Module, a dict of modules or a diffusers pipeline, but got {type(model).__name__}. "
+            "Pass several modules as a dict, such as {'encoder': encoder, 'decoder': decoder}."
+        )
+    # Tokenizers and schedulers stand beside the modules in `pipe.components`.
+    found = {name: member for name, member in members.items() if isinstance(member, nn.Module)}
+    if not found:
+        raise PlacementError(f"This {type(model).__name__} holds no torch.nn.Module. Pass the model itself.")
+    for name in found:
+        if not isinstance(name, str) or not name or "." in name:
+            raise PlacementError(f"{name!r} cannot name a component. Use a non-empty string without dots.")
+    return found
+
+
+def join(prefix: str, name: str) -> str:
+    """A dotted path, either part of which may be empty."""
+    return f"{prefix}.{name}" if prefix and name else prefix or name

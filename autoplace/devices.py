@@ -1,0 +1,123 @@
+"""Naming and choosing devices, by one path for every vendor."""
+
+from __future__ import annotations
+
+import operator
+import os
+from typing import TypeAlias
+
+import torch
+
+from autoplace.errors import PlacementError
+
+DeviceLike: TypeAlias = torch.device | str | int
+
+CPU = torch.device("cpu")
+
+
+def accelerator_type() -> str | None:
+    """The kind of accelerator that this process can use, such as "cuda"."""
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator.type if accelerator is not None and device_count(accelerator.type) else None
+
+
+def device_count(kind: str) -> int:
+    try:
+        backend = torch.get_device_module(kind)
+    except RuntimeError:
+        return 0
+    return int(backend.device_count()) if backend.is_available() else 0
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def current_index(kind: str) -> int:
+    """This thread's current device. A backend with one device, such as MPS, keeps none."""
+    getter = getattr(torch.get_device_module(kind), "current_device", None)
+    return 0 if getter is None else int(getter())
+
+
+def make_current(device: torch.device) -> torch.device | None:
+    """Make an accelerator this thread's current device. Returns the one to restore, if it changed."""
+    previous = current_index(device.type)
+    if previous == device.index:
+        return None
+    torch.get_device_module(device.type).set_device(device.index)
+    return torch.device(device.type, previous)
+
+
+def parse_device(name: object) -> torch.device:
+    """Read a device as people write it. It need not exist: plans are made on machines without one."""
+    given = name
+    try:
+        if isinstance(name, str):
+            name = name.strip().lower()
+            name = int(name) if name.isdecimal() else torch.device(name)
+        if isinstance(name, torch.device):
+            device = name
+        elif isinstance(name, bool):
+            raise TypeError
+        else:
+            name = operator.index(name)  # type: ignore[arg-type]
+            device = torch.device(accelerator_type() or "cuda", name)
+        # torch keeps an index in one byte, so that 256 would be device 0.
+        written = str(given).strip().rpartition(":")[2]
+        if written.isdecimal() and int(written) != device.index:
+            raise ValueError
+    except (RuntimeError, TypeError, ValueError):
+        raise PlacementError(
+            f"{given!r} is not a device. Write an index such as 0, a name such as 'cuda:0', or 'cpu'."
+        ) from None
+    return CPU if device.type == "cpu" else device
+
+
+def existing_device(name: object) -> torch.device:
+    """Read a device that must be usable now. The result has an index, as a tensor's device does."""
+    device = parse_device(name)
+    if device.type == "cpu":
+        return device
+    if device.type == "meta":
+        raise PlacementError(f"The meta device holds no values. Choose one of: {_present()}.")
+    count = device_count(device.type)
+    if (device.index or 0) >= count:
+        raise PlacementError(
+            f"There is no device {device} here. Choose one of: {_present()}. "
+            "To rehearse without the hardware, call autoplace.testing.simulate() first."
+        )
+    return torch.device(device.type, current_index(device.type)) if device.index is None else device
+
+
+def _present() -> str:
+    kind = accelerator_type()
+    return ", ".join([f"{kind}:{index}" for index in range(device_count(kind) if kind else 0)] + ["cpu"])
+
+
+def local_device() -> torch.device:
+    """The device for this process: `AUTOPLACE_DEVICE`, else the accelerator at `LOCAL_RANK`, else the CPU."""
+    if chosen := os.environ.get("AUTOPLACE_DEVICE", "").strip():
+        try:
+            return existing_device(chosen)
+        except PlacementError as error:
+            raise PlacementError(f"AUTOPLACE_DEVICE={chosen}: {error}") from None
+    kind = accelerator_type()
+    if kind is None:
+        return CPU
+    rank, count = rank_variable("LOCAL_RANK", default=0), device_count(kind)
+    if rank >= count:
+        raise PlacementError(
+            f"LOCAL_RANK is {rank}, but the last device is {kind}:{count - 1}. "
+            f"Start at most {count} processes on this node, or set AUTOPLACE_DEVICE for this one."
+        )
+    return torch.device(kind, rank)
+
+
+def rank_variable(name: str, default: int) -> int:
+    """A number that a launcher sets. Launchers write -1 for a process that is not distributed."""
+    text = os.environ.get(name, "").strip()
+    if text in ("", "-1"):
+        return default
+    if not text.isdecimal():
+        raise PlacementError(f"{name} is {text!r}. Set it to a whole number such as 0, or unset it.")
+    return int(text)
