@@ -1,0 +1,115 @@
+"""The state of the simulated machine: its devices, their memory and random streams, and what they did."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from autoplace.testing import _torch_private as private
+
+KIND = "sim"
+HOST = torch.device("cpu")
+
+
+class Copy(NamedTuple):
+    source: torch.device
+    target: torch.device
+    nbytes: int
+
+
+class Card:
+    """One device. It outlives a change of the device count, as the tensors on it do."""
+
+    def __init__(self, index: int, seed: int) -> None:
+        self.index = index
+        self.device = torch.device(KIND, index)
+        self.capacity = self.used = self.peak = 0
+        self.generator = torch.Generator(HOST)
+        self.seed(seed)
+        self._lock = threading.RLock()  # the garbage collector may free a tensor in the middle of a charge
+
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed(seed)
+        _skip_ahead(self.generator)
+
+    def charge(self, nbytes: int) -> None:
+        with self._lock:
+            if nbytes > 0 and self.used + nbytes > self.capacity:
+                raise self.out_of_memory(f"{nbytes:,} bytes")
+            self.used += nbytes
+            if self.used > self.peak:
+                self.peak = self.used
+
+    def out_of_memory(self, wanted: str) -> torch.OutOfMemoryError:
+        return torch.OutOfMemoryError(
+            f"{self.device} is out of memory. Tried to allocate {wanted}, "
+            f"with {self.used:,} of its {self.capacity:,} bytes in use."
+        )
+
+
+@private.unobserved
+def _skip_ahead(generator: torch.Generator) -> None:
+    """One seed gives the host and a GPU different numbers."""
+    torch.empty(1009, dtype=torch.int32, device=HOST).random_(generator=generator)
+
+
+class _Current(threading.local):
+    index = 0
+
+
+class Machine:
+    def __init__(self) -> None:
+        self.cards: list[Card] = []
+        self.count = 0
+        self.copies: list[Copy] = []
+        self.syncs = self.async_to_host = 0
+        self._current = _Current()
+
+    @property
+    def present(self) -> list[Card]:
+        return self.cards[: self.count]
+
+    def configure(self, capacities: Sequence[int]) -> None:
+        self.cards += [Card(index, torch.initial_seed()) for index in range(len(self.cards), len(capacities))]
+        self.count = len(capacities)
+        for card, capacity in zip(self.present, capacities, strict=True):
+            card.capacity = capacity
+        if self.current >= self.count:
+            self.make_current(0)
+
+    def reset_counts(self) -> None:
+        self.copies = []
+        self.syncs = self.async_to_host = 0
+        for card in self.cards:
+            card.peak = card.used
+
+    def count_copy(self, source: torch.device, target: torch.device, nbytes: int) -> None:
+        if source != target:
+            self.copies.append(Copy(source, target, nbytes))
+
+    @property
+    def current(self) -> int:
+        return self._current.index
+
+    def make_current(self, index: int) -> None:
+        self._current.index = index
+        private.turn_spare_key(index != 0)  # see _current_device.py
+
+    def card(self, device: torch.device | str | int | None = None) -> Card:
+        """The device with this name or index. Without an index, the thread's current device."""
+        if isinstance(device, str):
+            device = torch.device(device)
+        if isinstance(device, torch.device):
+            if device.type != KIND:
+                raise ValueError(f"Expected a {KIND} device, but got: {device}")
+            device = device.index
+        index = self.current if device is None else device
+        if not 0 <= index < self.count:
+            raise RuntimeError(f"invalid device ordinal: {KIND}:{index}. The last device is {KIND}:{self.count - 1}.")
+        return self.cards[index]
+
+
+machine = Machine()

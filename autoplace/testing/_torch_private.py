@@ -1,0 +1,242 @@
+"""Every use of torch's private API by the simulated devices, so that a new torch breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.resources
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.utils import backend_registration
+
+Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
+Kernel: TypeAlias = Callable[..., Any]
+
+_C: Any = torch._C
+aten = torch.ops.aten
+
+BACKEND_KEY = "PrivateUse1"
+AUTOGRAD_KEY = "AutogradPrivateUse1"
+AUTOCAST_KEY = "AutocastPrivateUse1"
+# torch leaves this key unused. It comes before autograd, and each thread can turn it on for itself.
+SPARE_KEY = "TESTING_ONLY_GenericMode"
+
+_DLPACK_PRIVATE_USE = 12
+_DLPACK_DEVICE_OFFSET = ctypes.sizeof(ctypes.c_void_p)
+
+
+def _key_set(*names: str) -> Any:
+    return functools.reduce(lambda keys, more: keys | more, (_C.DispatchKeySet(_key(name)) for name in names))
+
+
+def _key(name: str) -> Any:
+    return _C._dispatch_key_parse(name)
+
+
+_HOST = _key_set("CPU")
+_OBSERVERS = _key_set(
+    *("Python", "PythonTLSSnapshot", "ADInplaceOrView", "AutogradFunctionality", "AutogradOther"),
+    *("AutocastCPU", AUTOCAST_KEY, SPARE_KEY),
+)
+
+
+# Registering the backend
+
+
+def backend_name() -> str | None:
+    """The name of the backend that holds torch's one slot for an out-of-tree device."""
+    name: str = _C._get_privateuse1_backend_name()
+    return name if name != "privateuseone" or hasattr(torch, name) else None
+
+
+def register_backend(name: str, module: ModuleType) -> None:
+    # Without these two, checkpointing saves no random state and torch.manual_seed skips the devices.
+    vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False)
+    backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def run_backward_on_calling_thread() -> None:
+    """A Python backend tells autograd that it has one device, so there is no worker thread for the others."""
+    run = torch.autograd.graph._engine_run_backward
+
+    @functools.wraps(run)
+    def run_here(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    for module in (torch.autograd, torch.autograd.graph):
+        vars(module)["_engine_run_backward"] = run_here
+
+
+def serve_torch_accelerator(backend: ModuleType) -> None:
+    """Answer `torch.accelerator` from a device module. torch's own answers know of one device and no memory."""
+
+    def exchange(index: int) -> int:
+        previous: int = backend.current_device()
+        backend.set_device(index)
+        return previous
+
+    answers = {
+        "getDeviceIndex": backend.current_device,
+        "setDeviceIndex": backend.set_device,
+        "exchangeDevice": exchange,
+        "maybeExchangeDevice": lambda index: exchange(index),  # dynamo refuses one function under two names
+        "synchronizeDevice": backend.synchronize,
+        "isAllocatorInitialized": lambda: True,
+        "emptyCache": backend.empty_cache,
+        "getDeviceStats": backend.memory_stats,
+        "getMemoryInfo": backend.mem_get_info,
+        "resetPeakStats": backend.reset_peak_memory_stats,
+        "resetAccumulatedStats": lambda index: None,
+    }
+    for name, answer in answers.items():
+        setattr(_C, f"_accelerator_{name}", answer)
+
+
+# Operators
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str  # as in the schema, such as "Tensor" or "Optional[Generator]"
+    keyword_only: bool
+    is_out: bool
+
+
+def arguments(op: Operator) -> list[Argument]:
+    return [Argument(x.name, str(x.type), x.kwarg_only, x.is_out) for x in op._schema.arguments]
+
+
+def base_name(op: Operator) -> str:
+    return op._schema.name.partition("::")[2]
+
+
+def full_name(op: Operator) -> str:
+    return op.name().partition("::")[2]
+
+
+def operator(name: str) -> Operator:
+    """The ATen operator with a name such as "add.Tensor"."""
+    base, _, overload = name.partition(".")
+    found: Operator = getattr(getattr(aten, base), overload or "default")
+    return found
+
+
+def operators_with_kernel(key: str) -> set[str]:
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+@functools.cache
+def operators_with_device_check() -> frozenset[str]:
+    """Those whose generated CUDA wrapper compares the devices of all positional arguments, 0-d or not."""
+    table = importlib.resources.files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml")
+    entries = table.read_text("utf-8").split("\n- func: ")[1:]
+    return frozenset(entry.partition("(")[0] for entry in entries if "\n  device_check: NoCheck" not in entry)
+
+
+def takes_numbers_as_tensors(op: Operator) -> bool:
+    return bool(_C._should_allow_numbers_as_tensors(base_name(op)))
+
+
+def call_host_kernel(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Run the CPU kernel whatever the arguments' devices. Only for kernels that touch no bytes."""
+    return op.redispatch(_HOST, *args, **kwargs)
+
+
+def fused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    output: torch.Tensor = aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)[0]
+    return output
+
+
+def unfused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    output: torch.Tensor = aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+    return output
+
+
+# Dispatch state
+
+
+def unobserved(kernel: Kernel) -> Kernel:
+    """Hide a kernel's inner operations from modes, autograd and autocast, as a compiled kernel's are hidden."""
+    no_function_modes, exclude = _C.DisableTorchFunction, _C._ExcludeDispatchKeyGuard
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with no_function_modes(), exclude(_OBSERVERS):
+            return kernel(*args, **kwargs)
+
+    return run
+
+
+@contextlib.contextmanager
+def below(key: str | None = None) -> Iterator[None]:
+    """Hand a call on to the kernels after `key`, unseen by torch function modes, which have seen it already."""
+    with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_key_set(key)) if key else contextlib.nullcontext():
+        yield
+
+
+def turn_spare_key(on: bool) -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_key(SPARE_KEY), on)
+
+
+# Tensors and storages
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """A storage that does not own its bytes."""
+    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, nbytes)
+    return storage
+
+
+def swap_bytes(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
+    """Give `storage` the address and size of `other`. False if this torch cannot."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return False
+    # torch swaps only if the sizes agree or one is zero.
+    storage._swap_data_ptr_(storage_at(0, storage.device, 0))
+    storage._swap_data_ptr_(other)
+    return True
+
+
+def point(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    """Make a device tensor a view of `storage` with the geometry of `like`."""
+    _set_storage.redispatch(_HOST, tensor, storage, like.storage_offset(), like.shape, like.stride())
+    return tensor
+
+
+_set_storage = aten.set_.source_Storage_storage_offset
+_alias = aten.alias.default
+
+
+def blank_tensor(index: int, dtype: torch.dtype) -> torch.Tensor:
+    """A new tensor on a device of the backend, to be given a storage with `point`."""
+    tensor: torch.Tensor = _alias(_template(index, dtype, torch.is_inference_mode_enabled()))
+    return tensor
+
+
+@functools.cache
+def _template(index: int, dtype: torch.dtype, inference: bool) -> torch.Tensor:
+    """DLPack is the one way for Python to choose a tensor's device index. The mode is part of the cache key."""
+    capsule = _C._to_dlpack(torch.empty(1, dtype=torch.complex128, device="cpu"))
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    (ctypes.c_int32 * 2).from_address(address + _DLPACK_DEVICE_OFFSET)[:] = [_DLPACK_PRIVATE_USE, index]
+    template: torch.Tensor = _C._from_dlpack(capsule).view(dtype)  # DLPack lacks some of torch's types
+    return template
+
+
+def copy_lazy_signs(source: torch.Tensor, target: torch.Tensor) -> None:
+    if source.is_conj():
+        _C._set_conj(target, True)
+    if source.is_neg():
+        _C._set_neg(target, True)
+
+
+def replace_storage_methods(methods: Mapping[str, Any]) -> None:
+    """torch allocates and resizes bare storages through a C++ allocator, which a Python backend cannot supply."""
+    for name, method in methods.items():
+        setattr(torch.UntypedStorage, name, method)

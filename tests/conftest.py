@@ -1,0 +1,63 @@
+"""Gives the tests their devices: simulated ones by default, CUDA ones under `-m gpu`."""
+
+import os
+import re
+
+import hypothesis
+import pytest
+import torch
+
+from autoplace.testing import simulate
+
+pytest.register_assert_rewrite("tests.rig")
+
+from tests.rig import SIMULATED_DEVICES, CudaRig, SimulatedRig  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # on a GPU, transformers would download binaries
+
+
+def wants_gpu(config):
+    return re.search(r"(?<!not )\bgpu\b", config.getoption("markexpr")) is not None
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)
+    if not wants_gpu(config):  # simulated devices take the place of CUDA for the rest of the process
+        simulate(SIMULATED_DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(request):
+    torch.manual_seed(0)
+    if not wants_gpu(request.config):
+        simulate(SIMULATED_DEVICES)
+    if torch.accelerator.is_available():
+        torch.get_device_module(torch.accelerator.current_accelerator()).set_device(0)
+
+
+@pytest.fixture
+def sim(request, fresh_start):
+    """The `Simulation`, for tests that only simulated devices can run."""
+    if wants_gpu(request.config):
+        pytest.skip("a run on CUDA has no simulated devices")
+    return simulate(SIMULATED_DEVICES)
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def rig(request, fresh_start):
+    """Devices of either kind behind one interface."""
+    if request.param == "sim":
+        return SimulatedRig(request.getfixturevalue("sim"))
+    if not wants_gpu(request.config):
+        pytest.skip("CUDA needs a process of its own: pytest -m gpu")
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    return CudaRig()
