@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
@@ -39,3 +41,20 @@ def components_of(model: object) -> dict[str, nn.Module]:
 def join(prefix: str, name: str) -> str:
     """A dotted path, either part of which may be empty."""
     return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+class _Suspension(threading.local):
+    active = False
+
+
+suspension = _Suspension()
+
+
+@contextlib.contextmanager
+def placement_suspended() -> Iterator[None]:
+    """Let attached models run as bare ones on this thread, as the planner's run on fake tensors needs."""
+    before, suspension.active = suspension.active, True
+    try:
+        yield
+    finally:
+        suspension.active = before
