@@ -35,7 +35,7 @@ def gradients(model):
 
 
 def scatter(model, device_map):
-    """A copy of `model` with its weights where the map says, without autoplace. A tied weight goes by its first name."""
+    """A copy of `model` with its weights placed by hand. A tied weight goes where the map sends its first name."""
     model = copy.deepcopy(model)
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         keys = [key for key in device_map if key in ("", name) or name.startswith(f"{key}.")]

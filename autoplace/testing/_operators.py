@@ -65,6 +65,7 @@ def _special_kernels() -> dict[str, private.Kernel]:
         "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
         "native_dropout": _dropout,
         "_efficientzerotensor": torch.zeros,
+        "histc": HostKernel(private.operator("histc"), _histogram),
         "record_stream": lambda tensor, stream: None,
         # There are no nested tensors here. This answer keeps nn.TransformerEncoder from making one.
         "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
@@ -91,6 +92,11 @@ def _dropout(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tens
         return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
     mask = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(1 - p)
     return tensor.mul(mask).mul_(0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _histogram(tensor: Tensor, *args: Any) -> Tensor:
+    """Only an accelerator's kernel takes integers, and mixtures of experts count their tokens with it."""
+    return torch.histc(tensor if tensor.is_floating_point() else tensor.double(), *args).to(tensor.dtype)
 
 
 def _softmax(op: private.Operator, tensor: Tensor, dim: int, to_float: bool) -> Any:

@@ -116,7 +116,7 @@ def base_name(op: Operator) -> str:
 
 
 def full_name(op: Operator) -> str:
-    return op.name().partition("::")[2]
+    return str(op.name()).partition("::")[2]
 
 
 def operator(name: str) -> Operator:
