@@ -4,21 +4,22 @@ import torch
 
 FLUX2_SPLIT = {"": 0, "single_transformer_blocks": 1, "single_transformer_blocks.0": 0, "norm_out": 1, "proj_out": 1}
 LLAMA_SPLIT = {"": 0, "model.layers.2": 1, "model.layers.3": 1, "model.norm": 1, "lm_head": 1}
+RENDER = {"height": 16, "width": 16, "num_inference_steps": 2, "max_sequence_length": 8, "output_type": "pt"}
 
 
 def flux2():
-    from diffusers import Flux2Transformer2DModel
+    from examples import toy_flux2
 
-    return Flux2Transformer2DModel(
-        in_channels=16,
-        num_layers=2,
-        num_single_layers=4,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=48,
-        timestep_guidance_channels=32,
-        axes_dims_rope=(4, 4, 4, 4),
-    )
+    return toy_flux2.transformer()
+
+
+def flux2_pipeline():
+    """Renders `pipe(prompt="a red square", **RENDER)`. Every call gives the same weights."""
+    from examples import toy_flux2
+
+    pipe = toy_flux2.pipeline()
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
 
 
 def flux2_inputs():
@@ -33,13 +34,9 @@ def flux2_inputs():
 
 
 def mistral3():
-    from transformers import Mistral3Config, Mistral3ForConditionalGeneration
+    from examples import toy_flux2
 
-    size = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 8}
-    text = dict(size, model_type="mistral", vocab_size=64, num_hidden_layers=4, num_key_value_heads=1)
-    vision = dict(size, model_type="pixtral", num_hidden_layers=1)
-    config = Mistral3Config(tie_word_embeddings=False, text_config=text, vision_config=vision)
-    return Mistral3ForConditionalGeneration(config).eval()
+    return toy_flux2.text_encoder(layers=4)
 
 
 def llama(layers=4, width=32):
