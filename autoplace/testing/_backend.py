@@ -7,7 +7,7 @@ import threading
 import torch
 
 from autoplace.errors import PlacementError
-from autoplace.testing import _autocast, _current_device, _device_module, _memory, _operators
+from autoplace.testing import _autocast, _current_device, _device_module, _generators, _memory, _operators
 from autoplace.testing import _torch_private as private
 from autoplace.testing._machine import KIND
 
@@ -30,6 +30,7 @@ def register() -> None:
         private.serve_torch_accelerator(_device_module)
         private.run_backward_on_calling_thread()
         _memory.support_bare_storages()
+        _generators.support_generators()
         for part in (_operators, _autocast, _current_device):
             part.register(library, fallbacks)
         _libraries.extend((library, fallbacks))

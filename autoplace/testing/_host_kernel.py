@@ -9,6 +9,7 @@ import torch
 
 from autoplace.testing import _torch_private as private
 from autoplace.testing._device_rule import DeviceRule
+from autoplace.testing._generators import is_on_a_device
 from autoplace.testing._machine import HOST, KIND, Card, machine
 from autoplace.testing._memory import adopt, follow_resize, host_view
 
@@ -38,8 +39,10 @@ class HostKernel:
         self.rule.count_syncs(args)
         if self.generator is not None and card is not None:
             position, name = self.generator
-            _refuse_host_generator(args[position] if position < len(args) else kwargs.get(name))
-            host_kwargs[name] = card.generator
+            if position < len(args):
+                host_args[position] = _stream(args[position], card)
+            else:
+                host_kwargs[name] = _stream(kwargs.get(name), card)
         try:
             result = self.compute(*host_args, **host_kwargs)
         except RuntimeError as error:
@@ -104,6 +107,7 @@ def _with_number_as_tensor(args: tuple[Any, ...], position: int) -> tuple[Any, .
     return (*args[:position], number, *args[position + 1 :])
 
 
-def _refuse_host_generator(generator: torch.Generator | None) -> None:
-    if generator is not None:
+def _stream(generator: torch.Generator | None, card: Card) -> torch.Generator:
+    if generator is not None and not is_on_a_device(generator):
         raise RuntimeError(f"Expected a '{KIND}' device type for generator but found '{generator.device.type}'")
+    return generator or card.generator

@@ -12,6 +12,7 @@ from autoplace.testing import _torch_private as private
 
 KIND = "sim"
 HOST = torch.device("cpu")
+_seed = torch.Generator.manual_seed
 
 
 class Copy(NamedTuple):
@@ -32,8 +33,7 @@ class Card:
         self._lock = threading.RLock()  # the garbage collector may free a tensor in the middle of a charge
 
     def seed(self, seed: int) -> None:
-        self.generator.manual_seed(seed)
-        _skip_ahead(self.generator)
+        seed_device_stream(self.generator, seed)
 
     def charge(self, nbytes: int) -> None:
         with self._lock:
@@ -51,8 +51,9 @@ class Card:
 
 
 @private.unobserved
-def _skip_ahead(generator: torch.Generator) -> None:
-    """One seed gives the host and a GPU different numbers."""
+def seed_device_stream(generator: torch.Generator, seed: int) -> None:
+    """One seed gives the host and a GPU different numbers, so skip ahead."""
+    _seed(generator, seed)
     torch.empty(1009, dtype=torch.int32, device=HOST).random_(generator=generator)
 
 

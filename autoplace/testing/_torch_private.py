@@ -183,6 +183,12 @@ def turn_spare_key(on: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_key(SPARE_KEY), on)
 
 
+def generator_address(generator: torch.Generator) -> int:
+    """The same for every Python object that wraps one generator. A kernel is handed a new wrapper."""
+    address: int = generator._cdata  # type: ignore[attr-defined]
+    return address
+
+
 # Tensors and storages
 
 
