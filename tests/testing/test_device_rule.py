@@ -38,7 +38,7 @@ def test_an_operator_takes_one_device_only(rig, name):
 
 
 def test_the_error_names_both_devices(rig):
-    with pytest.raises(RuntimeError, match=f"{rig.b} and cpu"):
+    with pytest.raises(RuntimeError, match=f"{rig.b} and cpu|cpu and {rig.b}"):
         torch.ones(2, device=rig.b) * torch.ones(2)
 
 
