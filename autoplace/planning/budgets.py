@@ -1,0 +1,122 @@
+"""How much memory each device offers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+
+from autoplace.devices import CPU, accelerator_type, device_count, existing_device, parse_device, rank_variable
+from autoplace.errors import PlacementError
+
+RESERVE = 0.05
+_LARGEST = 2**53  # the search counts bytes in doubles
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:(%)|(?:([kmgt])(i?))?b?)")
+
+
+class Budget(NamedTuple):
+    nbytes: int
+    reserve: int = 0  # already taken off `nbytes`
+
+
+def read_budgets(max_memory: object, held: Mapping[torch.device, int]) -> dict[torch.device, Budget]:
+    """Budgets in the order in which to fill them. `held` is what the model's weights take up at present."""
+    if max_memory is None:
+        return {device: _measure(device, held.get(device, 0)) for device in own_devices() or [CPU]}
+    if isinstance(max_memory, (str, numbers.Real)) and own_devices():
+        max_memory = dict.fromkeys(own_devices(), max_memory)
+    if not isinstance(max_memory, Mapping) or not max_memory:
+        raise PlacementError(
+            f"max_memory={max_memory!r} names no device. Give a dict such as {{0: '32GiB', 1: '32GiB'}}."
+        )
+    budgets: dict[torch.device, Budget] = {}
+    for key, amount in max_memory.items():
+        device = plannable_device(key)
+        if device in budgets:
+            raise PlacementError(f"max_memory names {device} twice, the second time as {key!r}. Keep one entry.")
+        budgets[device] = Budget(parse_amount(amount, device))
+    if len(kinds := {device.type for device in budgets} - {"cpu"}) > 1:
+        raise PlacementError(f"max_memory mixes {' and '.join(sorted(kinds))} devices. Plan for one kind.")
+    return budgets
+
+
+def plannable_device(name: object) -> torch.device:
+    if str(name).strip().lower() in ("disk", "meta"):
+        raise PlacementError(
+            f"Nothing can compute on {name!r}, so a plan cannot use it. To offload weights, use accelerate's "
+            "infer_auto_device_map and dispatch_model."
+        )
+    device = parse_device(name)
+    return device if device == CPU else torch.device(device.type, device.index or 0)
+
+
+def parse_amount(amount: object, device: torch.device) -> int:
+    nbytes = None
+    if isinstance(amount, numbers.Real) and not isinstance(amount, bool):
+        # A fraction such as 0.9 or 31.5 was not meant as bytes.
+        if 0 <= float(amount) < _LARGEST and (float(amount).is_integer() or float(amount) > 2**10):
+            nbytes = math.floor(amount)
+    elif isinstance(amount, str) and (match := _SIZE.fullmatch(amount.strip().lower())):
+        number, percent, prefix, binary = Fraction(match[1]), match[2], match[3], match[4]
+        if percent:
+            nbytes = int(number * _total(amount, device) / 100) if number <= 100 else None
+        elif prefix or number.denominator == 1:
+            nbytes = int(number * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+    if nbytes is None or nbytes >= _LARGEST:
+        raise PlacementError(
+            f"{amount!r} is not an amount of memory for {device}. "
+            "Give bytes, or text such as '32GiB', '31.5 GB' or '90%'."
+        )
+    return nbytes
+
+
+def own_devices() -> list[torch.device]:
+    """This process's accelerators: all of them, or its share of the node's under torchrun."""
+    kind = accelerator_type()
+    if kind is None:
+        return []
+    count, ranks = device_count(kind), max(rank_variable("LOCAL_WORLD_SIZE", default=1), 1)
+    rank = rank_variable("LOCAL_RANK", default=0) if ranks > 1 else 0
+    if rank >= ranks or count < ranks:
+        raise PlacementError(
+            f"This is local rank {rank} of {ranks}, and the node's {count} {kind} devices leave it no share. "
+            f"Start at most {count} processes on the node, or name this one's devices in max_memory."
+        )
+    share = count // ranks
+    return [torch.device(kind, index) for index in range(rank * share, (rank + 1) * share)]
+
+
+def _total(amount: str, device: torch.device) -> int:
+    try:
+        return _free_and_total(existing_device(device))[1]
+    except PlacementError:
+        raise PlacementError(
+            f"{amount!r} is a share of {device}, whose memory cannot be read here. Give a size such as '32GiB'."
+        ) from None
+
+
+def _measure(device: torch.device, held: int) -> Budget:
+    free, total = _free_and_total(device)
+    reserve = int(total * RESERVE)
+    return Budget(max(min(free + held, total) - reserve, 0), reserve)
+
+
+def _free_and_total(device: torch.device) -> tuple[int, int]:
+    if device == CPU:
+        import psutil
+
+        host = psutil.virtual_memory()
+        return host.available, host.total
+    try:
+        free, total = torch.accelerator.get_memory_info(device.index)
+        cached = torch.accelerator.memory_reserved(device.index) - torch.accelerator.memory_allocated(device.index)
+    except RuntimeError as error:
+        raise PlacementError(
+            f"The memory of {device} cannot be read ({error}). Give it, as in max_memory={{{device.index}: '32GiB'}}."
+        ) from error
+    return free + cached, total

@@ -1,0 +1,187 @@
+"""The weights that a run will hold, once the plan's assumptions are applied."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from autoplace.components import join
+from autoplace.errors import PlacementError
+from autoplace.planning.settings import Settings
+from autoplace.planning.stored import adapter_tensors, is_float8, is_packed, logical_shape, own_tensors, stored_bytes
+from autoplace.planning.units import Unit
+
+ADAPTER_DTYPE = torch.float32  # as peft makes them
+# What diffusers' layerwise casting leaves alone, and what it casts.
+_NEVER_8BIT = ("pos_embed", "patch_embed", "norm", "^proj_in$", "^proj_out$")
+_CASTABLE = (
+    *(nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+class Form(enum.Enum):
+    PLAIN = enum.auto()
+    CAST = enum.auto()  # widened for each call, and backward keeps the wide copy
+    PACKED = enum.auto()  # a quantisation library's own format
+
+
+class Weight(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype  # the type that it computes in
+    nbytes: int
+    trainable: bool
+    form: Form
+
+
+class Resident(NamedTuple):
+    """One unit's bytes, other than activations."""
+
+    weights: int
+    adapters: int  # part of `weights`
+    gradients: int
+    optimizer: int
+    workspace: int
+    trainable: int  # a count of parameters
+
+
+class Inventory:
+    def __init__(self, components: Mapping[str, nn.Module], settings: Settings) -> None:
+        self.settings = settings
+        self.weights: dict[int, Weight] = {}
+        self.new_adapters: dict[nn.Module, tuple[int, int]] = {}
+        self.recast_dtypes: set[torch.dtype] = set()  # inputs of these types follow the weights to `assume_dtype`
+        self.present_adapters = set[int]().union(*map(adapter_tensors, components.values()))
+        for name, model in components.items():
+            self._add(name, model)
+        if settings.lora_rank:
+            self._add_adapters(components)
+
+    def residents(self, units: list[Unit]) -> list[Resident]:
+        """A tied weight counts in the first unit that holds it."""
+        seen: set[int] = set()
+        return [self._resident(unit, seen) for unit in units]
+
+    def _resident(self, unit: Unit, seen: set[int]) -> Resident:
+        tensors = [key for key in map(id, unit.tensors) if key not in seen]
+        layers = [layer for layer in unit.module.modules() if id(layer) not in seen] if unit.module is not None else []
+        seen.update(tensors, map(id, layers))
+        added = [weight for layer in layers for weight in self.adapter_weights(layer)]
+        weights = [self.weights[key] for key in tensors] + added
+        adapters = [self.weights[key] for key in tensors if key in self.present_adapters] + added
+        trained = [weight for weight in weights if weight.trainable]
+        state = [self.settings.optimizer_bytes(weight.shape.numel(), weight.dtype.itemsize) for weight in trained]
+        return Resident(
+            weights=sum(weight.nbytes for weight in weights),
+            adapters=sum(weight.nbytes for weight in adapters),
+            gradients=sum(weight.shape.numel() * weight.dtype.itemsize for weight in trained),
+            optimizer=sum(kept for kept, _ in state),
+            workspace=sum(passing for _, passing in state),
+            trainable=sum(weight.shape.numel() for weight in trained),
+        )
+
+    def adapter_weights(self, layer: nn.Module) -> list[Weight]:
+        if layer not in self.new_adapters:
+            return []
+        (inputs, outputs), rank = self.new_adapters[layer], self.settings.lora_rank or 0
+        return [
+            Weight(shape, ADAPTER_DTYPE, shape.numel() * ADAPTER_DTYPE.itemsize, self.settings.train, Form.PLAIN)
+            for shape in (torch.Size((rank, inputs)), torch.Size((outputs, rank)))
+        ]
+
+    def _add(self, component: str, model: nn.Module) -> None:
+        usual = _usual_dtype(model, self.present_adapters)
+        kept_wide = tuple(getattr(model, "_keep_in_fp32_modules", None) or ())
+        skipped = _NEVER_8BIT + kept_wide + tuple(getattr(model, "_skip_layerwise_casting_patterns", None) or ())
+        for path, module in model.named_modules():
+            layer_narrows = isinstance(module, _CASTABLE) or _features(module) is not None
+            path_narrows = not any(re.search(pattern, path) for pattern in skipped)
+            for name, tensor in own_tensors(module):
+                weight = self._as_stored(join(component, join(path, name)), module, tensor, usual)
+                if isinstance(tensor, nn.Parameter) and id(tensor) not in self.present_adapters:
+                    # Banks of experts are stacks of matrices, outside any layer.
+                    weight = self._as_assumed(weight, path_narrows and (layer_narrows or tensor.dim() == 3))
+                self.weights.setdefault(id(tensor), weight)
+
+    def _as_stored(self, path: str, module: nn.Module, tensor: Tensor, usual: torch.dtype) -> Weight:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        trainable = self.settings.train and not self.settings.lora_rank and is_parameter and tensor.requires_grad
+        dtype, form = tensor.dtype, Form.PLAIN
+        if is_packed(tensor):
+            # Quantisers leave `requires_grad` on, though no optimizer can update a packed weight.
+            dtype, form, trainable = usual, Form.PACKED, False
+        elif is_float8(dtype) and is_parameter:
+            dtype, form = _casting_dtype(module) or usual, Form.CAST
+            if trainable:
+                raise PlacementError(
+                    f"{path} is trainable but stored as {tensor.dtype}, which is too coarse to train. Freeze the "
+                    "model, and add adapters before enabling layerwise casting: added after it, they come out in fp8."
+                )
+        return Weight(logical_shape(tensor), dtype, stored_bytes(tensor), trainable, form)
+
+    def _as_assumed(self, weight: Weight, narrows: bool) -> Weight:
+        dtype = self.settings.assume_dtype
+        if dtype is None or weight.trainable or weight.form is not Form.PLAIN or not weight.dtype.is_floating_point:
+            return weight
+        if dtype.itemsize > 1:
+            self.recast_dtypes.add(weight.dtype)
+            return weight._replace(dtype=dtype, nbytes=weight.shape.numel() * dtype.itemsize)
+        return weight._replace(nbytes=weight.shape.numel(), form=Form.CAST) if narrows else weight
+
+    def _add_adapters(self, components: Mapping[str, nn.Module]) -> None:
+        for name in _adapted_components(components):
+            if adapter_tensors(components[name]):
+                raise PlacementError(
+                    f"lora_rank is for adapters yet to be added, but {name or 'the model'} has some. "
+                    "Leave lora_rank out, and they are counted as they are."
+                )
+            self.new_adapters.update(_linear_layers(components[name]))
+        if not self.new_adapters:
+            raise PlacementError(
+                "lora_rank adapts linear layers, and the model has none. Add the adapters, and plan without it."
+            )
+
+
+def denoisers(components: Mapping[str, object]) -> list[str]:
+    """The components that a diffusers pipeline calls at every step, and that people train."""
+    return [name for name in components if re.fullmatch(r"(transformer|unet)(_\d+)?", name)]
+
+
+def _adapted_components(components: Mapping[str, nn.Module]) -> list[str]:
+    unfrozen = [name for name, model in components.items() if any(p.requires_grad for p in model.parameters())]
+    return unfrozen if 0 < len(unfrozen) < len(components) else denoisers(components) or list(components)
+
+
+def _linear_layers(model: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, int]]]:
+    """peft's "all-linear": every linear layer but a language model's head."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    for module in model.modules():
+        if module is not head and (features := _features(module)) is not None:
+            yield module, features
+
+
+def _features(module: nn.Module) -> tuple[int, int] | None:
+    if isinstance(module, nn.Linear):
+        return module.in_features, module.out_features
+    fields = vars(module)  # transformers' Conv1D is a transposed linear layer
+    return (fields["nx"], fields["nf"]) if "nx" in fields and "nf" in fields else None
+
+
+def _casting_dtype(module: nn.Module) -> torch.dtype | None:
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    return getattr(hooks.get("layerwise_casting"), "compute_dtype", None)
+
+
+def _usual_dtype(model: nn.Module, adapters: set[int]) -> torch.dtype:
+    """The type that quantised layers compute in: that of most of the other weights."""
+    counts = collections.Counter[torch.dtype]()
+    for weight in model.parameters():
+        if weight.is_floating_point() and not is_float8(weight.dtype) and id(weight) not in adapters:
+            counts[weight.dtype] += weight.numel()
+    return counts.most_common(1)[0][0] if counts else torch.bfloat16

@@ -1,0 +1,60 @@
+"""The best contiguous cuts: numbers in, cuts out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+# (device, start) -> the bytes that the device needs and receives, if it takes 0, 1, 2, ... items from `start` on
+Costs: TypeAlias = Callable[[int, int], tuple[Floats, Floats]]
+
+
+class Partition(NamedTuple):
+    bounds: list[int]  # device d takes the items from bounds[d] up to bounds[d + 1]
+    share: float  # of its budget, on the fullest device
+
+
+def partition(count: int, budgets: Sequence[int], costs: Costs) -> Partition:
+    """Minimise the largest share of a budget, then the bytes received, then the unevenness of the shares.
+
+    Costs need not grow with the number of items, and a device may take none.
+    """
+
+    def steps(reached: Floats) -> Iterator[tuple[int, int, Floats, Floats]]:
+        for start in range(count + 1):
+            for device, budget in enumerate(budgets):
+                if np.isfinite(reached[device, start]):
+                    need, received = costs(device, start)
+                    yield device, start, need / max(budget, 0.5), received
+
+    fullest = _table(len(budgets), count)
+    for device, start, shares, _ in steps(fullest):
+        after = fullest[device + 1, start:]
+        np.minimum(after, np.maximum(shares, fullest[device, start]), out=after)
+    limit = fullest[-1, -1]
+
+    traffic, spread = _table(len(budgets), count), _table(len(budgets), count)
+    came_from = np.zeros(traffic.shape, dtype=np.int64)
+    for device, start, shares, received in steps(traffic):
+        after_cut = (device + 1, slice(start, None))
+        new_traffic, new_spread = traffic[device, start] + received, spread[device, start] + shares**2
+        ties = (new_traffic == traffic[after_cut]) & (new_spread <= spread[after_cut])
+        better = (shares <= limit) & ((new_traffic < traffic[after_cut]) | ties)
+        traffic[after_cut][better], spread[after_cut][better] = new_traffic[better], new_spread[better]
+        came_from[after_cut][better] = start
+
+    bounds = [count]
+    for device in range(len(budgets), 0, -1):
+        bounds.insert(0, int(came_from[device, bounds[0]]))
+    return Partition(bounds, float(limit))
+
+
+def _table(devices: int, count: int) -> Floats:
+    """The best value with which so many devices take so many items."""
+    table = np.full((devices + 1, count + 1), np.inf)
+    table[0, 0] = 0
+    return table

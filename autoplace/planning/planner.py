@@ -1,0 +1,49 @@
+"""`plan()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from autoplace.devices import DeviceLike
+from autoplace.planning.result import Plan
+
+
+def plan(
+    model: object,
+    max_memory: Mapping[Any, int | float | str] | int | str | None = None,
+    *,
+    example: object = None,
+    train: bool = False,
+    lora_rank: int | None = None,
+    optimizer: str | float = "adamw",
+    assume_dtype: torch.dtype | None = None,
+    no_split: Iterable[str | type] | None = None,
+    fixed: Mapping[str, DeviceLike] | None = None,
+) -> Plan:
+    """Choose the contiguous cuts that leave the fullest device as empty as it can be.
+
+    The model is left as it was, and may be on the meta device. Raises `DoesNotFitError` if no cut fits.
+
+    Args:
+        model: A module, a dict of modules or a diffusers pipeline.
+        max_memory: Each device's budget, such as `{0: "32GiB", 1: "90%", "cpu": "64GB"}`, or one amount for each of
+            this process's accelerators. By default, their free memory less a reserve.
+        example: One call's inputs, as a tuple or a dict of keywords; for several components, a dict of those by
+            name. Without it, activations are not counted.
+        train: Count gradients, optimizer state and what backward keeps, for the parameters that require gradients.
+        lora_rank: Plan for a frozen model with adapters of this rank yet to be added to its linear layers.
+        optimizer: "adamw", "adam", "adamw8bit", "adam8bit", "sgd", or bytes of state for each trainable parameter.
+        assume_dtype: Plan for frozen weights stored in this type.
+        no_split: The classes, or class names, whose modules stay on one device.
+        fixed: Devices for some components or modules, such as `{"text_encoder": "cpu"}`.
+    """
+    # These load fake tensors and the FLOP counter, which `import autoplace` must not wait for.
+    from autoplace.planning.problem import Problem
+    from autoplace.planning.settings import checked_settings
+    from autoplace.planning.summary import best_plan
+
+    settings = checked_settings(train, lora_rank, optimizer, assume_dtype)
+    return best_plan(Problem(model, max_memory, example, no_split, fixed), settings)

@@ -1,0 +1,53 @@
+"""The plain data in a plan."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+Place: TypeAlias = int | str  # an accelerator's index or "cpu"; in a bare map also "disk"
+KINDS = ("weights", "gradients", "optimizer", "activations")
+
+
+class Block(NamedTuple):
+    path: str
+    parameters: int  # without adapters, and with tied weights in every block that holds them
+    nbytes: int
+    is_callable: bool
+
+
+class DeviceLoad(NamedTuple):
+    device: torch.device
+    budget: int | None  # None for a CPU without a limit
+    reserve: int
+    weights: int
+    adapters: int  # part of `weights`
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+    @property
+    def free(self) -> int | None:
+        return None if self.budget is None else self.budget - self.peak
+
+
+class Details(NamedTuple):
+    """What a plan knows beyond its map."""
+
+    components: dict[str, str]  # the class of each
+    purpose: str
+    trainable: int
+    trained_on_cpu: list[str]  # components
+    blocks: list[Block]  # in execution order
+    loads: list[DeviceLoad]
+    cpu_seconds: dict[str, float]  # by component
+    notes: list[str]
+
+
+def place_of(device: torch.device) -> Place:
+    return "cpu" if device.type == "cpu" else device.index or 0

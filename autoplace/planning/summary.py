@@ -1,0 +1,100 @@
+"""From a problem to its plan."""
+
+from __future__ import annotations
+
+import collections
+
+import torch
+from torch import nn
+
+from autoplace.devices import CPU
+from autoplace.errors import DoesNotFitError
+from autoplace.planning.budgets import RESERVE
+from autoplace.planning.cpu_speed import Work, estimate_seconds
+from autoplace.planning.inventory import Form
+from autoplace.planning.maps import shortest_map
+from autoplace.planning.matching import parameter_count
+from autoplace.planning.problem import Problem, Solution
+from autoplace.planning.profile import is_checkpointing
+from autoplace.planning.records import Block, Details, Place, place_of
+from autoplace.planning.remedies import explain
+from autoplace.planning.result import Plan
+from autoplace.planning.settings import Settings
+from autoplace.planning.sizes import format_size, listed
+
+
+def best_plan(problem: Problem, settings: Settings, shell: bool = False) -> Plan:
+    """`shell` words any advice as flags of the command."""
+    solution = problem.solve(settings, problem.pins)
+    if not solution.layout.fits:
+        raise DoesNotFitError(explain(problem, settings, solution, shell))
+    return Plan(*_summarise(problem, solution))
+
+
+def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Details]:
+    units, residents, devices = problem.units, solution.demand.residents, solution.layout.devices
+    order = solution.demand.order
+    places = {units[index].path: place_of(devices[index]) for index in order}
+    training = [index for index in order if residents[index].trainable]
+    trained = {units[index].component for index in training}
+    purpose = solution.inventory.settings.describe()
+    if any(is_checkpointing(problem.components[name]) for name in trained):
+        purpose += ", gradient checkpointing"
+    details = Details(
+        components={name: type(model).__name__ for name, model in problem.components.items()},
+        purpose=purpose,
+        trainable=sum(resident.trainable for resident in residents),
+        trained_on_cpu=sorted({units[index].component for index in training if devices[index] == CPU}),
+        blocks=[
+            Block(
+                units[index].path,
+                parameter_count(units[index].tensors, solution.inventory.present_adapters),
+                residents[index].weights,
+                _is_callable(units[index].module),
+            )
+            for index in order
+        ],
+        loads=solution.layout.loads,
+        cpu_seconds=_cpu_seconds(problem, solution),
+        notes=_notes(problem, solution, trained),
+    )
+    return shortest_map(places, keep_components="" not in problem.components), details
+
+
+def _is_callable(module: nn.Module | None) -> bool:
+    return module is not None and type(module).forward is not nn.Module.forward
+
+
+def _cpu_seconds(problem: Problem, solution: Solution) -> dict[str, float]:
+    if solution.demand.profile is None:
+        return {}
+    work: dict[str, Work] = collections.defaultdict(collections.Counter)
+    for unit, device, done in zip(problem.units, solution.layout.devices, solution.demand.profile.work, strict=True):
+        if device == CPU:
+            work[unit.component].update(done)
+    with torch.autocast("cpu", enabled=False):
+        return {name: seconds for name, done in work.items() if (seconds := estimate_seconds(done)) is not None}
+
+
+def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]:
+    notes = []
+    loads = [load for load in solution.layout.loads if load.device != CPU]
+    if not problem.examples:
+        notes.append("Activations are not counted, as there were no example inputs. Leave room for them.")
+    elif unseen := [name for name in problem.components if name not in problem.examples]:
+        notes.append(f"Activations are not counted for {listed(unseen)}, which had no example inputs.")
+    if reserves := [f"{format_size(load.reserve)} on {load.device}" for load in solution.layout.loads if load.reserve]:
+        notes.append(
+            f"Budgets are the free memory less a reserve of {RESERVE:.0%} for the runtime: {listed(reserves)}."
+        )
+    if problem.examples and any(load.gradients > 0.02 * load.peak for load in loads):
+        notes.append("Gradient accumulation can add as much again as the gradients take.")
+    for name in sorted(trained):
+        model = problem.components[name]
+        forms = (solution.inventory.weights[id(weight)].form for weight in model.parameters())
+        if Form.CAST in forms and not is_checkpointing(model):
+            notes.append(
+                f"Backward keeps a wide copy of each 8-bit weight of {name or 'the model'}. "
+                "Use gradient checkpointing together with 8-bit weights."
+            )
+    return notes

@@ -1,0 +1,115 @@
+"""The parts of a model that stay whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from autoplace.components import join
+from autoplace.errors import PlacementError
+from autoplace.planning import _torch_private as private
+from autoplace.planning.stored import own_tensors
+
+
+class Unit(NamedTuple):
+    component: str
+    path: str  # starts with the component's name
+    module: nn.Module | None  # None for a tensor that a module keeps beside its blocks
+    tensors: list[Tensor]
+
+
+def find_units(components: Mapping[str, nn.Module], no_split: object) -> list[Unit]:
+    """Units that cover every parameter and buffer, in registration order."""
+    classes = _class_names(no_split, components)
+    units: list[Unit] = []
+    for name, model in components.items():
+        blocks = _blocks(model, classes)
+        units += (unit for unit in _walk(name, name, model, blocks, root=True) if unit.tensors)
+    for unit in units:
+        if any(map(nn.parameter.is_lazy, unit.tensors)):
+            raise PlacementError(f"{unit.path or 'The model'} is lazy and has no size yet. Call the model once first.")
+    if not units:
+        raise PlacementError("The model has no parameters or buffers, so there is nothing to place.")
+    return units
+
+
+def tie_groups(units: list[Unit]) -> list[int]:
+    """For each unit, the first of the units that it shares weights with, directly or not."""
+    leader = list(range(len(units)))
+
+    def find(index: int) -> int:
+        while leader[index] != index:
+            index = leader[index]
+        return index
+
+    holder: dict[int, int] = {}
+    for index, unit in enumerate(units):
+        for tensor in unit.tensors:
+            first, second = sorted((find(holder.setdefault(id(tensor), index)), find(index)))
+            leader[second] = first
+    return [find(index) for index in range(len(units))]
+
+
+def _class_names(no_split: object, components: Mapping[str, nn.Module]) -> set[str] | None:
+    if no_split is None:
+        return None
+    given = no_split if isinstance(no_split, Iterable) and not isinstance(no_split, str) else [no_split]
+    names = {entry.__name__ if isinstance(entry, type) else str(entry) for entry in given}
+    present = {type(module) for model in components.values() for module in model.modules()}
+    # Lists such as `_no_split_modules` also name classes of sibling models, so one match is enough.
+    if names and not any(_is_one_of(kind, names) for kind in present):
+        raise PlacementError(
+            f"no_split names {', '.join(sorted(names))}, but the model has no module of such a class. "
+            f"Its classes are: {', '.join(sorted({kind.__name__ for kind in present}))}."
+        )
+    return names
+
+
+def _is_one_of(kind: type, names: set[str]) -> bool:
+    return any(base.__name__ in names for base in kind.__mro__)
+
+
+def _blocks(model: nn.Module, classes: set[str] | None) -> set[nn.Module]:
+    if classes is not None:
+        return {module for module in model.modules() if _is_one_of(type(module), classes)}
+    if declared := set(getattr(model, "_no_split_modules", None) or ()):
+        if blocks := _blocks(model, declared):
+            return blocks
+    members = _repeated_members(model)
+    others = (child for child in model.children() if child not in members)
+    return members.union(*(_blocks(child, None) for child in others))
+
+
+def _repeated_members(module: nn.Module) -> set[nn.Module]:
+    """The members of a list of blocks. Stages that hold longer lists of their own are opened instead."""
+    if not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+        return set()
+    members = list(module.children())
+    kinds = [type(member) for member in members]
+    repeated = {kind for kind in set(kinds) if kinds.count(kind) > 1}
+    if isinstance(module, nn.ModuleList) and repeated:
+        repeated = set(kinds)
+    return {member for member in members if type(member) in repeated and not _is_stack(member)}
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A whole model, or a bare list of blocks that have parts."""
+    if getattr(module, "_no_split_modules", None) or isinstance(module, nn.ModuleList):
+        return True
+    return any(next(member.children(), None) is not None for member in _repeated_members(module))
+
+
+def _walk(component: str, path: str, module: nn.Module, blocks: set[nn.Module], root: bool = False) -> Iterator[Unit]:
+    own, children = list(own_tensors(module)), private.children(module)
+    # A layer with both weights and parts, such as attention, computes with them together. So does an adapter's wrapper.
+    is_layer = bool(own) and not root and not any(inner in blocks for inner in module.modules())
+    wraps_layer = hasattr(type(module), "adapter_layer_names") or "parametrizations" in children
+    if module in blocks or not children or is_layer or wraps_layer:
+        yield Unit(component, path, module, [*module.parameters(), *module.buffers()])
+        return
+    for name, tensor in own:
+        yield Unit(component, join(path, name), None, [tensor])
+    for name, child in children.items():
+        yield from _walk(component, join(path, name), child, blocks)

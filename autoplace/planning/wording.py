@@ -1,0 +1,43 @@
+"""The sentences and module lists that the text and HTML views share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from autoplace.planning.records import Details, Place
+
+
+def title(details: Details) -> str:
+    names = ", ".join(name or kind for name, kind in details.components.items())
+    return f"Plan for {names}"
+
+
+def subtitle(details: Details) -> str:
+    return f"{details.purpose}; {details.trainable:,} trainable parameters"
+
+
+def notes(details: Details) -> list[str]:
+    lines = [
+        f"{name or 'The model'} on the CPU: about {seconds:.{3 if seconds >= 100 else 2}g} s per call. "
+        "This is an estimate, from its FLOPs and the measured speed of the CPU that made the plan."
+        for name, seconds in details.cpu_seconds.items()
+    ]
+    return lines + details.notes
+
+
+def modules_on(device_map: Mapping[str, Place], place: Place) -> list[str]:
+    """The keys for one device, with runs such as `layers.0` to `layers.7` written `layers.0-7`."""
+    return _ranges(key for key, value in device_map.items() if value == place)
+
+
+def _ranges(paths: Iterable[str]) -> list[str]:
+    def run(item: tuple[int, str]) -> tuple[str, int | None]:
+        parent, _, last = item[1].rpartition(".")
+        return (parent, int(last) - item[0]) if last.isdecimal() and len(last) < 10 else (item[1], None)
+
+    names = []
+    for _, members in itertools.groupby(enumerate(paths), run):
+        first, *rest = (path for _, path in members)
+        names.append(f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first or "(everything)")
+    return names
