@@ -7,7 +7,7 @@ import threading
 import torch
 
 from autoplace.errors import PlacementError
-from autoplace.testing import _autocast, _current_device, _device_module, _generators, _memory, _operators
+from autoplace.testing import _autocast, _collectives, _current_device, _device_module, _generators, _memory, _operators
 from autoplace.testing import _torch_private as private
 from autoplace.testing._machine import KIND
 
@@ -33,4 +33,6 @@ def register() -> None:
         _generators.support_generators()
         for part in (_operators, _autocast, _current_device):
             part.register(library, fallbacks)
-        _libraries.extend((library, fallbacks))
+        distributed = torch.library.Library("c10d", "IMPL")
+        _collectives.register(distributed)
+        _libraries.extend((library, fallbacks, distributed))

@@ -131,6 +131,12 @@ def operators_with_kernel(key: str) -> set[str]:
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
+def collectives() -> list[Operator]:
+    """torch.distributed's operators. A build without it has none."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(BACKEND_KEY)
+    return [getattr(torch.ops.c10d, name.removeprefix("c10d::")).default for name in names if name.startswith("c10d::")]
+
+
 @functools.cache
 def operators_with_device_check() -> frozenset[str]:
     """Those whose generated CUDA wrapper compares the devices of all positional arguments, 0-d or not."""

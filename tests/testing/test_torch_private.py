@@ -66,6 +66,7 @@ def test_tables_of_operators():
     assert "linear" in private.operators_with_kernel("CompositeImplicitAutograd")
     assert "mm" in private.operators_with_kernel("AutocastCUDA")
     assert {"gather", "add.Tensor"} & private.operators_with_device_check() == {"gather"}
+    assert {"allreduce_", "send"} <= {private.base_name(op) for op in private.collectives()}
     assert private.takes_numbers_as_tensors(private.operator("add.Tensor"))
     assert not private.takes_numbers_as_tensors(private.operator("mm"))
 
