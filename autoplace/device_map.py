@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Iterator, Mapping
 
+import torch
 from torch import nn
 
-from autoplace.devices import DeviceLike
+from autoplace.components import join
+from autoplace.devices import DeviceLike, existing_device
+from autoplace.errors import PlacementError
+
+DeviceMap = dict[str, torch.device]
+
+# peft, torch.compile and checkpoint wrappers put these into a weight's name after a map was written.
+_WRAPPER_SEGMENTS = frozenset({"base_layer", "original_module", "_orig_mod", "_checkpoint_wrapped_module"})
+_NAMES_SHOWN = 5
 
 
 class MapSource(abc.ABC):
@@ -19,3 +29,131 @@ class MapSource(abc.ABC):
 
         Raises PlacementError if they are not what was planned for.
         """
+
+
+def read_map(components: Mapping[str, nn.Module], given: object) -> dict[str, DeviceMap]:
+    """Check a map, a device or a plan against the model, and give each component its own part."""
+    if isinstance(given, MapSource):
+        given = given._map_for(components)
+    entries = given if isinstance(given, Mapping) else {"": given}
+    device_map = {_read_key(key): _read_device(key, value) for key, value in entries.items()}
+    _check_keys(components, device_map)
+    device_map |= _check_parameters(components, device_map)
+    return {name: _part_under(name, device_map) for name in components}
+
+
+def named_weights(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and buffers, a tied one under each of its names."""
+    yield from module.named_parameters(prefix, remove_duplicate=False)
+    yield from module.named_buffers(prefix, remove_duplicate=False)
+
+
+def destinations(module: nn.Module, device_map: DeviceMap) -> dict[str, torch.device]:
+    """Where each weight belongs. One that the map does not cover, such as a later adapter, joins its neighbours."""
+    neighbours: DeviceMap = {}
+    for key, device in device_map.items():
+        for prefix in _prefixes(key):
+            neighbours.setdefault(prefix, device)
+    by_identity: dict[int, torch.device] = {}
+    return {
+        name: by_identity.setdefault(
+            id(weight), _lookup(name, device_map) or _lookup(name, neighbours) or weight.device
+        )
+        for name, weight in named_weights(module)
+    }
+
+
+def abridge(names: Collection[str]) -> str:
+    shown = ", ".join(list(names)[:_NAMES_SHOWN])
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    """`a.b`, `a`, then the empty name."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def _lookup(name: str, device_map: DeviceMap) -> torch.device | None:
+    for prefix in _prefixes(name):
+        if prefix in device_map:
+            return device_map[prefix]
+        unwrapped = ".".join(part for part in prefix.split(".") if part not in _WRAPPER_SEGMENTS)
+        if unwrapped in device_map:
+            return device_map[unwrapped]
+    return None
+
+
+def _part_under(component: str, device_map: DeviceMap) -> DeviceMap:
+    if not component:
+        return device_map
+    part = {"": device_map[""]} if "" in device_map else {}
+    for key, device in device_map.items():
+        first, _, rest = key.partition(".")
+        if first == component:
+            part[rest] = device
+    return part
+
+
+def _read_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise PlacementError(
+            f"The device map has the key {key!r}. Keys are module names and values are devices, "
+            "as in {'encoder': 0, 'head': 1}. To start from memory budgets, use autoplace.plan."
+        )
+    return key
+
+
+def _read_device(key: str, value: object) -> torch.device:
+    if isinstance(value, str) and value.strip().lower() == "disk":
+        raise PlacementError(
+            f"The device map sends {key!r} to 'disk', but autoplace does not offload. "
+            "Use accelerate.dispatch_model for that, then call attach without a map."
+        )
+    if isinstance(value, str) and value in ("auto", "balanced", "balanced_low_0", "sequential"):
+        raise PlacementError(f"{value!r} is not a device. Pass autoplace.plan(model) to have the map chosen.")
+    try:
+        return existing_device(value)
+    except PlacementError as error:
+        raise PlacementError(f"Device map entry {key!r}: {error}" if key else str(error)) from None
+
+
+def _check_keys(components: Mapping[str, nn.Module], device_map: DeviceMap) -> None:
+    known = {""}
+    for component, module in components.items():
+        known.update(name for name, _ in module.named_modules(prefix=component, remove_duplicate=False))
+        known.update(name for name, _ in named_weights(module, component))
+    known |= {".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS) for name in known}
+    for key in device_map:
+        if key not in known:
+            longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))
+            nearest = longer or difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else "Use the names from model.named_modules()."
+            raise PlacementError(f"The device map names {key!r}, but the model has no such module or weight. {hint}")
+
+
+def _check_parameters(components: Mapping[str, nn.Module], device_map: DeviceMap) -> DeviceMap:
+    """Returns entries for the names that are covered only through a tie."""
+    names_of: dict[int, list[str]] = {}
+    for component, module in components.items():
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            names_of.setdefault(id(parameter), []).append(join(component, name))
+    uncovered: list[str] = []
+    through_ties: DeviceMap = {}
+    for names in names_of.values():
+        sent = {name: device for name in names if (device := _lookup(name, device_map))}
+        if not sent:
+            uncovered.append(names[0])
+        elif len(set(sent.values())) > 1:
+            listing = " and ".join(f"{name} to {device}" for name, device in sent.items())
+            raise PlacementError(f"The device map sends tied weights apart: {listing}. Give them one device.")
+        else:
+            through_ties |= {name: next(iter(sent.values())) for name in names if name not in sent}
+    if uncovered:
+        raise PlacementError(
+            f"The device map gives no device to {abridge(uncovered)}. "
+            "Add them or a module that holds them, or add the key '' for everything else."
+        )
+    return through_ties

@@ -1,0 +1,1 @@
+"""Everything that runs with the model: hooks, moving inputs, operator repair, recomputation and tracing."""

@@ -1,0 +1,133 @@
+"""Runs one module call at the module's home, and hands an outermost call's result to its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoplace.devices import CPU, is_accelerator, make_current
+from autoplace.runtime import _torch_private as private
+from autoplace.runtime import crossings, notes, recompute, trust
+from autoplace.runtime.contexts import host_autocast
+from autoplace.runtime.moving import Inputs, Results, all_at, leaves
+from autoplace.runtime.repairing import MODE
+from autoplace.runtime.site import Site
+from autoplace.runtime.state import OUTSIDE, Call, Scope, thread
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def run_outermost(
+    site: Site, module: nn.Module, method: str, function: Callable[..., Any], args: Args, kwargs: Kwargs
+) -> Any:
+    outer, modes = thread.call, private.mode_count()
+    if outer is not None and private.region_mark() != outer.mark:
+        recompute.follow_regions(outer, MODE)
+    call = Call(OUTSIDE, replaying=outer.replaying if outer else None)
+    caller = caller_device(site, method, args, kwargs)
+    if caller is not None and is_accelerator(caller) and site.devices == {CPU}:
+        notes.warn_of_model_on_host(site, caller)
+    outputs = site.options.outputs
+    # Another library's checkpointing is recomputing this block, whose result stayed where it was the first time.
+    if outer is None and not site.is_root and private.backward_pass() != -1:
+        outputs = "stay"
+    destination = outputs if isinstance(outputs, torch.device) else caller if outputs == "caller" else None
+    # Without weights on the host, a result is there because the model's code put it there.
+    call.computed_on_host = CPU in site.devices or isinstance(outputs, torch.device)
+    try:
+        thread.call = call
+        return run(call, site, module, method, function, args, kwargs, destination)
+    except Exception as error:
+        notes.explain(error, site)
+        raise
+    finally:
+        thread.call = outer
+        call.crossings.clear()
+        while private.mode_count() > modes and private.lift_mode(MODE):  # Ctrl-C can come between any two lines
+            pass
+
+
+def run(
+    call: Call,
+    site: Site,
+    module: nn.Module,
+    method: str,
+    function: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    destination: torch.device | None = None,
+) -> Any:
+    """The repair mode must be off. `destination` is where the result goes, if not where it is made."""
+    if private.region_mark() != call.mark:
+        recompute.follow_regions(call, MODE)
+    outer, home, repairs = call.scope, site.home, site.options.repair != "never"
+    watched = trust.should_watch(site, module) or (repairs and method != "forward")
+    sealed = repairs and site.is_library and method == "forward" and len(site.devices) == 1
+    if not site.devices:  # a weightless module is part of the code that calls it
+        watched |= repairs and not site.unwatchable and (outer.watched or outer.site is None)
+    scope = Scope(site, home if site.devices else outer.home, watched, sealed)
+    inputs, transfers, previous_device, autocast, pushed = None, call.transfers, None, None, False
+    given = args, kwargs
+    try:
+        call.scope = scope
+        if home is not None:
+            call.latest_home = home
+            for region in call.regions:
+                region.will_use(home)
+            if not (all_at(home, args) and all_at(home, kwargs.values())):
+                inputs = Inputs(call, site, home, defer_metadata=repairs and _may_read_metadata(site, args, kwargs))
+                args, kwargs = inputs.move_all(method, args, kwargs)
+                if inputs.left_behind and repairs and not watched and not site.unwatchable:
+                    scope = call.scope = Scope(site, home, True, sealed)
+            if home.type != "cpu":
+                previous_device = make_current(home)
+            elif outer.home != CPU and (autocast := host_autocast()):
+                autocast.__enter__()
+        if call.unversioned and not scope.watched and (scope.home is None or scope.home in call.unversioned):
+            crossings.forget_unversioned(call, scope.home)
+        if scope.watched:
+            pushed = True
+            private.push_mode(MODE)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            if pushed:
+                private.lift_mode(MODE)
+        if watched and method == "forward":
+            trust.note_clean_run(site)
+        if outer.sealed and (call.transfers != transfers or home not in (None, outer.home)):
+            destination = outer.home
+        results = Results(call, site, destination, call.computed_on_host, given) if destination else None
+        if inputs is not None:
+            inputs.write_back(results)
+        return results.move(result, "output") if results else result
+    finally:
+        call.scope = outer
+        if previous_device is not None:
+            make_current(previous_device)
+        if autocast is not None:
+            autocast.__exit__(None, None, None)
+
+
+def _may_read_metadata(site: Site, args: Args, kwargs: Kwargs) -> bool:
+    """Lengths and offsets come with the tensor that they describe. Library code expects them on its device."""
+    if site.unwatchable or (site.is_library and not site.holds_user_code):
+        return False
+    return sum(isinstance(leaf, torch.Tensor) for leaf in leaves((args, kwargs))) > 1
+
+
+def caller_device(site: Site, method: str, args: Args, kwargs: Kwargs) -> torch.device | None:
+    """The device of the first accelerator input in signature order, else the host if there are tensors at all."""
+    if len(kwargs) > 1:
+        kwargs = {name: kwargs[name] for name in site.parameter_names(method)[1] if name in kwargs} | kwargs
+    found = None
+    for leaf in leaves((args, kwargs), site.skip_keys):
+        if isinstance(leaf, torch.Tensor) and not leaf.is_meta:
+            if not leaf.is_cpu:
+                return leaf.device
+            found = CPU
+    return found

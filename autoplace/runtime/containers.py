@@ -1,0 +1,127 @@
+"""Reading, rebuilding and updating each kind of container that arguments and results come in."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import types
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from autoplace.interop.libraries import is_cache_class
+
+Items = dict[Any, Any]
+
+
+class Kind(enum.Enum):
+    ATOM = enum.auto()
+    TENSOR = enum.auto()
+    GENERATOR = enum.auto()
+    TUPLE = enum.auto()
+    LIST = enum.auto()
+    MAPPING = enum.auto()
+    RECORD = enum.auto()
+    OBJECT = enum.auto()  # looked into only in results
+
+
+_ATOMS = (nn.Module, torch.Size, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, BaseException)
+
+
+def _kind_of(cls: type) -> Kind:
+    if issubclass(cls, torch.Tensor):
+        return Kind.TENSOR
+    if issubclass(cls, torch.Generator):
+        return Kind.GENERATOR
+    if issubclass(cls, _ATOMS) or is_cache_class(cls):
+        return Kind.ATOM
+    if issubclass(cls, tuple):
+        return Kind.TUPLE
+    if issubclass(cls, (list, deque, UserList)):
+        return Kind.LIST
+    if issubclass(cls, Mapping):
+        return Kind.MAPPING
+    if dataclasses.is_dataclass(cls) or issubclass(cls, types.SimpleNamespace):
+        return Kind.RECORD
+    return Kind.OBJECT if cls.__dictoffset__ else Kind.ATOM
+
+
+kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=1024)(_kind_of)
+
+
+def items_of(container: Any, kind: Kind) -> Items:
+    if kind is Kind.TUPLE or kind is Kind.LIST:
+        items: Items = dict(enumerate(container))
+        if isinstance(container, PackedSequence):
+            del items[1]  # batch_sizes always lives on the host
+        return items
+    if kind is Kind.MAPPING:
+        return dict(container.items())
+    items = dict(getattr(container, "__dict__", ()))
+    if dataclasses.is_dataclass(container):  # it may have slots
+        items |= {
+            f.name: getattr(container, f.name) for f in dataclasses.fields(container) if hasattr(container, f.name)
+        }
+    return items
+
+
+def rebuilt(container: Any, kind: Kind, changes: Items) -> Any:
+    """A container of the same type with some items replaced, or the same one if its type allows no such thing."""
+    if kind is Kind.TUPLE:
+        return _rebuilt_tuple(container, [changes.get(index, item) for index, item in enumerate(container)])
+    try:
+        # A shallow copy of any other mapping may share its storage.
+        if kind is not Kind.MAPPING or isinstance(container, (dict, UserDict)):
+            twin = copy.copy(container)
+            if getattr(container, "__dict__", None) is container:
+                twin.__dict__ = twin
+            if twin is not container:
+                _assign(twin, kind, changes)
+                return twin
+    except Exception:  # frozen, in its own way
+        pass
+    try:
+        return type(container)({**container, **changes}) if kind is Kind.MAPPING else container
+    except Exception:
+        return container
+
+
+def _rebuilt_tuple(original: Any, items: list[Any]) -> Any:
+    cls = type(original)
+    if cls is tuple or hasattr(cls, "n_fields"):  # torch.return_types
+        return cls(items)
+    twin = tuple.__new__(cls, items)
+    if hasattr(original, "__dict__"):
+        vars(twin).update(vars(original))
+    return twin
+
+
+def update(container: Any, kind: Kind, items: Items) -> None:
+    """Make a mutable container hold exactly these items."""
+    if kind is Kind.LIST:
+        container.clear()
+        container.extend(items.values())
+        return
+    present = items_of(container, kind)
+    for key in present.keys() - items.keys():
+        if kind is Kind.MAPPING:
+            del container[key]
+        else:
+            object.__delattr__(container, key)
+    _assign(
+        container, kind, {key: item for key, item in items.items() if key not in present or present[key] is not item}
+    )
+
+
+def _assign(container: Any, kind: Kind, changes: Items) -> None:
+    for key, item in changes.items():
+        if kind is Kind.LIST or kind is Kind.MAPPING:
+            container[key] = item
+        else:
+            object.__setattr__(container, key, item)

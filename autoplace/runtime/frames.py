@@ -1,0 +1,25 @@
+"""Tells the user's stack frames from torch's and ours."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+_PLUMBING = ("autoplace", "torch", "contextlib", "functools")
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame that is not plumbing, and its `stacklevel` as seen from the caller."""
+    frame, level = sys._getframe(1), 1
+    while is_plumbing(frame) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def user_line() -> str:
+    frame = user_frame()[0]
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,163 @@
+"""Puts autoplace on modules, and keeps it there as they change.
+
+Each module gets a forward-pre-hook and a wrapper around its call. A hook alone cannot clean up after Ctrl-C, and
+takes torch off its fast path; a wrapper alone is not seen by `torch.compile`.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from autoplace.components import suspension
+from autoplace.errors import PlacementError
+from autoplace.runtime import _torch_private as private
+from autoplace.runtime import calls, compiled, homes, trust
+from autoplace.runtime.calls import Args, Kwargs
+from autoplace.runtime.homes import Finding
+from autoplace.runtime.moving import Inputs, all_at
+from autoplace.runtime.repairing import MODE
+from autoplace.runtime.site import ATTRIBUTE, Site, site_of
+from autoplace.runtime.state import thread
+
+_refreshing = threading.RLock()
+
+
+def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The forward-pre-hook. In eager mode the wrapper has run, so this moves only what earlier hooks put in."""
+    if is_compiling():
+        return compiled.move_inputs(module, args, kwargs)
+    call, site = thread.call, site_of(module)
+    if call is None or site is None or site.home is None or call.scope.site is not site or call.scope.watched:
+        return None
+    if suspension.active or (all_at(site.home, args) and all_at(site.home, kwargs.values())):
+        return None
+    return Inputs(call, site, site.home, defer_metadata=False).move_all("forward", args, kwargs)
+
+
+def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper. Most calls come from unwatched code on the same device, and go straight to `forward`."""
+    module = site.module()
+    if module is None:
+        raise PlacementError("This is a shallow copy of an attached module that is gone. Call autoplace.attach on it.")
+    if is_compiling():
+        return private.call_with_hooks(module, *args, **kwargs)
+    call = thread.call
+    other_hooks = private.has_other_hooks(module, site.pre_hooks)
+    if call is not None and site.trusted and not other_hooks:
+        home = call.scope.settled
+        if (
+            home is not None
+            and (site.home == home or not site.devices)
+            and private.behaviour(module) == site.behaviour
+            and private.region_mark() == call.mark
+            and not homes.has_left_home(site)
+            and all_at(home, (*args, *kwargs.values()) if kwargs else args)
+        ):
+            return module.forward(*args, **kwargs)
+    function = functools.partial(private.call_with_hooks, module) if other_hooks else module.forward
+    return enter(site, module, "forward", function, args, kwargs)
+
+
+def call_compiled(site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper for a module after `module.compile()`, which keeps placement outside of the graph."""
+    if is_compiling():
+        return function(*args, **kwargs)
+    return enter(site, site.module(), "forward", function, args, kwargs)  # type: ignore[arg-type]
+
+
+def enter(site: Site, module: nn.Module, method: str, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    if suspension.active:
+        return function(*args, **kwargs)
+    call = thread.call
+    lifted = private.lift_mode(MODE)
+    try:
+        outermost = call is None or call.scope.site is None
+        follows_changes = site.options.hooks == "all"
+        look = homes.has_changed if outermost else homes.has_left_home
+        if not site.surveyed or (follows_changes and look(site)):
+            refresh(site)
+        if call is None or outermost:
+            return calls.run_outermost(site, module, method, function, args, kwargs)
+        return calls.run(call, site, module, method, function, args, kwargs)
+    finally:
+        if lifted:
+            private.push_mode(MODE)
+
+
+def refresh(site: Site) -> None:
+    """Survey a module and its descendants, and hook those that are new."""
+    with _refreshing:
+        findings = homes.survey(site)
+        fused: set[int] = set()
+        open_parents: set[int] = set()
+        for finding in findings:
+            module, one_device = finding.module, len(finding.devices) <= 1
+            # This layer leaves its fused kernel if it finds a hook anywhere inside itself.
+            if id(finding.parent) in fused or (one_device and isinstance(module, nn.TransformerEncoderLayer)):
+                fused.add(id(finding))
+            at_boundary = finding.parent is None or id(finding.parent) in open_parents
+            if not one_device or (at_boundary and type(module).forward is nn.Module.forward):
+                open_parents.add(id(finding))
+            if finding.options.hooks == "all" or site_of(module) or (at_boundary and finding.devices):
+                _update(finding, wants_pre_hook=id(finding) not in fused)
+        if site.options.hooks == "all":
+            homes.take_snapshot(site, findings)
+
+
+def _update(finding: Finding, wants_pre_hook: bool) -> None:
+    module, attributes = finding.module, vars(finding.module)
+    site = site_of(module)
+    if site is None or site.module() is not module:
+        site = install(Site(module, finding.options, finding.path))
+    if wants_pre_hook != bool(site.pre_hooks):
+        private.remove_pre_hook(module, move_inputs)
+        if wants_pre_hook:
+            module.register_forward_pre_hook(move_inputs, with_kwargs=True)
+        site.pre_hooks = int(wants_pre_hook)
+    compiled_call = attributes.get(private.COMPILED_CALL)
+    if compiled_call is not None and not _wraps_compiled_call(compiled_call):
+        attributes[private.COMPILED_CALL] = functools.partial(call_compiled, site, compiled_call)
+    is_compiled = compiled_call is not None or private.is_compiled_wrapper(module)
+    site.unwatchable = is_compiled or (len(finding.devices) <= 1 and trust.has_fused_path(module))
+    site.options, site.path, site.skip_keys = finding.options, finding.path, finding.skip_keys
+    site.home, site.devices, site.holds_user_code = finding.home, finding.devices, finding.holds_user_code
+    site.witness = finding.witness if finding.options.hooks == "all" else None
+    site.behaviour, site.trusted, site.needed_repair, site.surveyed = None, False, False, True
+
+
+def _wraps_compiled_call(function: object) -> bool:
+    return isinstance(function, functools.partial) and function.func is call_compiled
+
+
+def install(site: Site) -> Site:
+    attributes = vars(site.module())
+    attributes[ATTRIBUTE] = site
+    attributes[private.CALL] = functools.partial(call_module, site)
+    attributes[private.REPLICATE] = functools.partial(replicate, site)
+    return site
+
+
+def uninstall(module: nn.Module) -> None:
+    attributes = vars(module)
+    for name in (ATTRIBUTE, private.CALL, private.REPLICATE):
+        attributes.pop(name, None)
+    if _wraps_compiled_call(attributes.get(private.COMPILED_CALL)):
+        attributes[private.COMPILED_CALL] = attributes[private.COMPILED_CALL].args[1]
+    private.remove_pre_hook(module, move_inputs)
+
+
+def replicate(site: Site) -> nn.Module:
+    """DataParallel copies a module's attributes, and ours would make the replica run the original."""
+    module = site.module()
+    replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
+    attributes = vars(replica)
+    for name in [name for name, value in attributes.items() if hasattr(type(value), "autoplace_wrapped")]:
+        del attributes[name]
+    install(Site(replica, site.options, site.path, site.is_root)).pre_hooks = site.pre_hooks
+    return replica

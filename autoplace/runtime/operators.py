@@ -1,0 +1,117 @@
+"""What each torch function asks of its arguments' devices."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from autoplace.runtime import _torch_private as private
+
+# An argument is named by its position or its keyword.
+Slot = int | str
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# They take tensors from any devices.
+_MIXING = _names(
+    """to type_as copy copy_ set_ new new_tensor tensor as_tensor asarray module_load _to_copy __deepcopy__ __set__
+    expand_as view_as reshape_as resize_as resize_as_ is_same_size is_set_to result_type broadcast_tensors
+    atleast_1d atleast_2d atleast_3d _has_compatible_shallow_copy_type _is_alias_of backward grad"""
+)
+_PER_DEVICE_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
+_INDEXING = _names("__getitem__ __setitem__ index index_put index_put_")
+_ARITHMETIC = """add sub subtract rsub mul multiply div divide truediv true_divide floordiv floor_divide mod remainder
+    pow and or xor eq ne lt le gt ge where"""
+# Their kernels take a 0-d host tensor as a number.
+_HOST_SCALARS = frozenset(
+    form.format(name) for name in _names(_ARITHMETIC) for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+)
+_IN_PLACE_DUNDER = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))__")
+
+_HOST_ONLY: dict[str, tuple[Slot, ...]] = {
+    "numpy": (0,),
+    "__array__": (0,),
+    "_pack_padded_sequence": (1, "lengths"),
+    "_pad_packed_sequence": (1, "batch_sizes"),
+    "tensor_split": (1, "tensor_indices_or_sections"),
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), (1, "batch_sizes")),
+}
+# Their kernels fetch these from any device.
+_ANYWHERE: dict[str, tuple[Slot, ...]] = {
+    "ctc_loss": (2, 3, "input_lengths", "target_lengths"),
+    "narrow": (2, "start"),
+    "fill_": (1, "value"),
+    **dict.fromkeys(("masked_fill", "masked_fill_"), (2, "value")),
+    **dict.fromkeys(("index_fill", "index_fill_"), (3, "value")),
+}
+_STATISTICS = ("running_mean", "running_var")
+_UPDATES_STATISTICS = ("training", "use_input_stats")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Rule:
+    name: str
+    mixes: bool
+    indexes: bool
+    takes_host_scalars: bool
+    takes_host_integers: bool
+    written: frozenset[Slot]
+    host_only: frozenset[Slot]
+    anywhere: frozenset[Slot]
+    # Where a 0-d tensor is an operand, and not a size or a number. None if that is not known.
+    tensor_slots: frozenset[Slot] | None
+    # Normalisation writes these without raising their version, unless a switch is off.
+    statistics: frozenset[Slot]
+    statistics_switches: frozenset[Slot]
+    starts_backward: bool
+    # Whether it needs a look even when all its tensors share a device.
+    special: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def rule_for(function: Callable[..., Any]) -> Rule:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    custom = private.is_custom_operator(function)
+    known_as = "" if custom else name
+    overloads = _overloads(function, name)
+    parameters: list[tuple[Any, str, bool, bool]]
+    parameters = [(slot, *p) for overload in overloads for index, p in enumerate(overload) for slot in (index, p[0])]
+    written: set[Slot] = {"out"}
+    if custom:
+        written |= {slot for slot, _, _, is_written in parameters if is_written}
+    elif _IN_PLACE_DUNDER.fullmatch(name) or (name.endswith("_") and not name.endswith("__")):
+        written |= {0, "self", "input", "tensor"}
+    tensor_slots: list[Slot] = [0, "input", *(slot for slot, _, is_tensor, _ in parameters if is_tensor)]
+    statistics = frozenset(slot for slot, called, _, _ in parameters if called in _STATISTICS)
+    starts_backward = known_as in ("backward", "grad")
+    return Rule(
+        name=name,
+        mixes=known_as in _MIXING or known_as.startswith(_PER_DEVICE_PREFIXES),
+        indexes=known_as in _INDEXING,
+        takes_host_scalars=known_as in _HOST_SCALARS,
+        takes_host_integers=custom,  # such operators often want their lengths there
+        written=frozenset(written),
+        host_only=frozenset(_HOST_ONLY.get(known_as, ())),
+        anywhere=frozenset(_ANYWHERE.get(known_as, ())),
+        tensor_slots=frozenset(tensor_slots) if overloads else None,
+        statistics=statistics,
+        statistics_switches=frozenset(slot for slot, called, _, _ in parameters if called in _UPDATES_STATISTICS),
+        starts_backward=starts_backward,
+        special=known_as in _HOST_ONLY or bool(statistics) or starts_backward,
+    )
+
+
+def _overloads(function: Callable[..., Any], name: str) -> list[list[tuple[str, bool, bool]]]:
+    if not inspect.isfunction(function):
+        return private.schemas(function, name)
+    parameters = inspect.signature(function).parameters.values()
+    if any(p.kind is p.VAR_POSITIONAL or p.annotation is p.empty for p in list(parameters)[1:]):
+        return []
+    return [[(p.name, "Tensor" in str(p.annotation), False) for p in parameters]]

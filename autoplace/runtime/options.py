@@ -1,0 +1,59 @@
+"""The settings of one attached model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from autoplace.device_map import DeviceMap
+from autoplace.devices import existing_device
+from autoplace.errors import PlacementError
+
+
+@dataclasses.dataclass
+class Options:
+    outputs: str | torch.device
+    skip_keys: frozenset[str]
+    repair: str
+    hooks: str
+    device_map: DeviceMap | None = None
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+    def first_time(self, topic: str) -> bool:
+        new = topic not in self.warned
+        self.warned.add(topic)
+        return new
+
+
+def read_options(outputs: object, skip_keys: object, repair: object, hooks: object) -> Options:
+    return Options(
+        outputs=_read_outputs(outputs),
+        skip_keys=frozenset(read_names("skip_keys", skip_keys)),
+        repair=_read_choice("repair", repair, ("auto", "always", "never")),
+        hooks=_read_choice("hooks", hooks, ("all", "boundaries")),
+    )
+
+
+def read_names(option: str, value: object) -> list[str]:
+    names: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise PlacementError(f"{option}={value!r} is not a list of names. Give strings, as in {option}=['name'].")
+    return names
+
+
+def _read_choice(option: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise PlacementError(f"{option}={value!r} is unknown. Choose one of: {', '.join(map(repr, choices))}.")
+    return value
+
+
+def _read_outputs(value: object) -> str | torch.device:
+    if isinstance(value, str) and value in ("caller", "stay"):
+        return value
+    try:
+        return existing_device(value)
+    except PlacementError as error:
+        raise PlacementError(f"outputs={value!r} is not 'caller', 'stay' or a usable device. {error}") from None

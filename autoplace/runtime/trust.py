@@ -1,0 +1,46 @@
+"""Decides which modules run under operator repair, which costs about a microsecond per operator."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from autoplace.interop.libraries import is_library_class, is_library_function
+from autoplace.runtime import _torch_private as private
+from autoplace.runtime.site import Site
+
+# These leave their fused path under any function mode, and that changes what they give for padded positions.
+_FUSED_FORWARDS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
+
+
+def has_fused_path(module: nn.Module) -> bool:
+    return type(module).forward in _FUSED_FORWARDS
+
+
+def should_watch(site: Site, module: nn.Module) -> bool:
+    behaviour = private.behaviour(module)
+    if behaviour != site.behaviour:
+        site.behaviour = behaviour
+        site.is_library = _runs_library_code(site, module)
+        site.trusted = site.options.repair == "never" or site.unwatchable
+    return not site.trusted
+
+
+def note_clean_run(site: Site) -> None:
+    if site.is_library and len(site.devices) <= 1 and not site.needed_repair and site.options.repair == "auto":
+        site.trusted = True
+
+
+def revoke(site: Site) -> None:
+    site.needed_repair = True
+    site.behaviour = None
+
+
+def _runs_library_code(site: Site, module: nn.Module) -> bool:
+    if site.options.hooks == "boundaries" and site.holds_user_code:
+        return False  # its descendants have no hooks with which to ask for watching
+    forward = vars(module).get("forward", type(module).forward)
+    functions = [getattr(forward, "autoplace_wrapped", forward), *private.forward_hooks(module)]
+    return is_library_class(type(module)) and all(
+        is_library_function(function) or getattr(function, "__module__", "") == "autoplace.runtime.hooks"
+        for function in functions
+    )

@@ -1,0 +1,86 @@
+"""Puts weights where a map says: all of them, or none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from autoplace.components import join
+from autoplace.device_map import DeviceMap, abridge, destinations, named_weights
+from autoplace.errors import DoesNotFitError, PlacementError
+from autoplace.interop.offloading import offloaded_weights
+from autoplace.runtime import _torch_private as private
+
+# One module's weights, each by its key, and a device for it.
+_Step = tuple[nn.Module, dict[str, torch.device]]
+
+
+def check_loaded(components: Mapping[str, nn.Module]) -> None:
+    for component, model in components.items():
+        empty = {name: weight for name, weight in named_weights(model, component) if weight.is_meta}
+        offloaded = offloaded_weights(model) if empty else set()
+        if names := [name for name, weight in empty.items() if id(weight) not in offloaded]:
+            raise PlacementError(
+                f"These weights are on the meta device and hold no values: {abridge(names)}. Load them first, "
+                "for a large model with from_pretrained(path, device_map=...), and then call attach."
+            )
+
+
+def place(models: list[tuple[nn.Module, DeviceMap]]) -> None:
+    steps = [step for model, device_map in models for step in _steps(model, device_map)]
+    ties = _ties([module for model, _ in models for module in model.modules()]) if steps else []
+    way_back: list[_Step] = []
+    try:
+        for module, targets in steps:
+            own = _own_weights(module)
+            way_back.append((module, {key: own[key].device for key in targets}))
+            del own
+            _move(module, targets)
+    except BaseException as error:
+        for step in reversed(way_back):
+            _move(*step)
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise
+        devices = " or ".join(sorted({str(device) for device in targets.values()}))
+        raise DoesNotFitError(
+            f"{devices} ran out of memory while the weights were moving, and they are back where they were. "
+            "Send fewer modules there, or let autoplace.plan choose the map."
+        ) from error
+    finally:
+        for (first_store, first_key), *others in ties:  # torch replaces buffers, which unties them
+            for store, key in others:
+                store[key] = first_store[first_key]
+
+
+def _steps(model: nn.Module, device_map: DeviceMap) -> list[_Step]:
+    wanted, offloaded = destinations(model, device_map), offloaded_weights(model)
+    steps = []
+    for path, module in model.named_modules():
+        own = {key: weight for key, weight in _own_weights(module).items() if id(weight) not in offloaded}
+        if targets := {key: wanted[join(path, key)] for key in own if own[key].device != wanted[join(path, key)]}:
+            steps.append((module, targets))
+    return steps
+
+
+def _own_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {key: weight for store in private.stores(module) for key, weight in store.items() if weight is not None}
+
+
+def _ties(modules: list[nn.Module]) -> list[list[tuple[private.Store, str]]]:
+    holders: dict[int, list[tuple[private.Store, str]]] = {}
+    for module in modules:
+        for store in private.stores(module):
+            for key, weight in store.items():
+                if weight is not None:
+                    holders.setdefault(id(weight), []).append((store, key))
+    return [group for group in holders.values() if len(group) > 1]
+
+
+def _move(module: nn.Module, targets: dict[str, torch.device]) -> None:
+    own = _own_weights(module)
+    gradients = [(own[key].grad, device) for key, device in targets.items() if isinstance(own[key], nn.Parameter)]
+    devices = {id(own[key]): device for key, device in targets.items()}
+    devices |= {id(gradient): device for gradient, device in gradients if gradient is not None}
+    private.apply_to_own(module, lambda tensor: tensor.to(devices[id(tensor)]) if id(tensor) in devices else tensor)
