@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,8 @@ __all__ = ["TorchDispatchMode"]
 FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 HOST_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+without_function_modes = torch._C.DisableTorchFunction
 tree_map_only = _pytree.tree_map_only
 
 
@@ -53,11 +56,13 @@ def run_backward(loss: torch.Tensor) -> None:
     )
 
 
+@functools.cache
 def writes_first_argument(op: Any) -> bool:
     arguments = op._schema.arguments
     return bool(arguments) and arguments[0].alias_info is not None and arguments[0].alias_info.is_write
 
 
+@functools.cache
 def writes_any_argument(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 

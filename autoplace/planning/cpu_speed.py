@@ -11,6 +11,7 @@ import torch
 from torch.utils import flop_counter
 
 from autoplace.planning import _torch_private as private
+from autoplace.planning.records import CpuEstimate
 
 aten = torch.ops.aten
 _SAMPLE_SECONDS = 0.25
@@ -33,20 +34,22 @@ def work_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
     packet = op.overloadpacket
     if packet is private.HOST_ATTENTION:
         flops = flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+    elif op is private.GROUPED_PRODUCT:
+        left, right = args[:2]  # a flat operand is shared out between the groups
+        flops = 2 * left.shape[-2:].numel() * right.shape[-1] * (len(left) if left.dim() == right.dim() == 3 else 1)
     elif formula := flop_counter.flop_registry.get(packet):
         flops = formula(*args, **kwargs, out_val=result)
     else:
         return {}
     if packet in (aten.mm, aten.addmm):
-        return {Product(result.dtype, *args[-2].shape, result.shape[1]): flops}
+        rows, inner = args[-2].shape
+        return {Product(result.dtype, rows, inner, result.shape[1]): flops}
     return {Product(args[0].dtype, 512, 512, 512): flops}
 
 
-def estimate_seconds(work: Work) -> float | None:
+def estimate(work: Work) -> CpuEstimate:
     """All the FLOPs, at the speed that this CPU shows on the product that has most of them."""
-    if not work.total():
-        return None
-    return work.total() / _flops_per_second(work.most_common(1)[0][0])
+    return CpuEstimate(work.total(), work.total() / _flops_per_second(work.most_common(1)[0][0]))
 
 
 def _flops_per_second(product: Product) -> float:

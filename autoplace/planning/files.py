@@ -25,6 +25,10 @@ _BYTE_ORDER_MARKS = (
 _TOO_DEEP = f"it is nested more than {MOST_DEPTH} levels deep. A device map is one flat list of names and devices."
 
 
+class UnwritableError(PlacementError):
+    pass
+
+
 def read_document(path: str | os.PathLike[str]) -> object:
     """The content decides the format, not the file's name. YAML's scalars come back as text."""
     try:
@@ -50,7 +54,15 @@ def read_document(path: str | os.PathLike[str]) -> object:
     return document
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    if os.path.isdir(os.path.realpath(path)):
+        raise _unwritable(path, "it is a folder")
+    if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
+        raise _unwritable(path, "its folder does not exist")
+
+
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    check_writable(path)
     target = Path(os.path.realpath(path))  # through a link, not over it
     draft = target.with_name(f".autoplace-{uuid.uuid4().hex}.tmp")
     try:
@@ -65,10 +77,14 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
             shutil.copymode(target, draft)
         os.replace(draft, target)
     except OSError as error:
-        raise PlacementError(f"Cannot write {os.fspath(path)}: {error.strerror}. Choose another path.") from error
+        raise _unwritable(path, error.strerror) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _unwritable(path: str | os.PathLike[str], cause: str | None) -> UnwritableError:
+    return UnwritableError(f"Cannot write {os.fspath(path)}: {cause}. Choose another path.")
 
 
 def _decode(data: bytes) -> str:

@@ -27,9 +27,15 @@ _CASTABLE = (
 
 
 class Form(enum.Enum):
+    """Narrow weights are widened for each call. They differ in what backward keeps."""
+
     PLAIN = enum.auto()
-    CAST = enum.auto()  # widened for each call, and backward keeps the wide copy
-    PACKED = enum.auto()  # a quantisation library's own format
+    CAST = enum.auto()  # the wide copy: layerwise casting and torchao
+    PACKED = enum.auto()  # nothing: bitsandbytes
+    PACKED_WITH_INPUT = enum.auto()  # the layer's input: optimum-quanto
+
+
+_LIBRARY_FORMS = {"bitsandbytes": Form.PACKED, "optimum": Form.PACKED_WITH_INPUT}
 
 
 class Weight(NamedTuple):
@@ -114,8 +120,9 @@ class Inventory:
         trainable = self.settings.train and not self.settings.lora_rank and is_parameter and tensor.requires_grad
         dtype, form = tensor.dtype, Form.PLAIN
         if is_packed(tensor):
-            # Quantisers leave `requires_grad` on, though no optimizer can update a packed weight.
-            dtype, form, trainable = usual, Form.PACKED, False
+            form = _LIBRARY_FORMS.get(type(tensor).__module__.partition(".")[0], Form.CAST)
+            if form is Form.PACKED or not dtype.is_floating_point:
+                dtype, trainable = usual, False
         elif is_float8(dtype) and is_parameter:
             dtype, form = _casting_dtype(module) or usual, Form.CAST
             if trainable:

@@ -12,7 +12,7 @@ import torch
 from autoplace.devices import CPU, parse_device
 from autoplace.errors import PlacementError
 from autoplace.planning.maps import lookup
-from autoplace.planning.records import Block, Details, DeviceLoad, Place, place_of
+from autoplace.planning.records import Block, CpuEstimate, Details, DeviceLoad, Place, place_of
 
 FORMAT, VERSION = "autoplace-plan", 1
 _AMOUNTS = ("reserve", "weights", "adapters", "gradients", "optimizer", "activations")
@@ -27,7 +27,7 @@ def to_json(device_map: Mapping[str, Place], details: Details | None) -> str:
             "trainable": details.trainable,
             "trained_on_cpu": details.trained_on_cpu,
             "devices": [{**x._asdict(), "device": place_of(x.device), "peak": x.peak} for x in details.loads],
-            "cpu_seconds": details.cpu_seconds,
+            "cpu_estimates": {name: x._asdict() for name, x in details.cpu_estimates.items()},
             "notes": details.notes,
             "blocks": [
                 {"path": x.path, "parameters": x.parameters, "weights": x.nbytes, "callable": x.is_callable}
@@ -101,7 +101,7 @@ def _place(key: str, value: object) -> Place:
 
 
 def _details(document: dict[str, Any]) -> Details:
-    components, seconds = _field(document, "components", dict), _field(document, "cpu_seconds", dict)
+    components, estimates = _field(document, "components", dict), _field(document, "cpu_estimates", dict)
     details = Details(
         components={name: _field(components, name, str) for name in components},
         purpose=_field(document, "purpose", str),
@@ -109,13 +109,17 @@ def _details(document: dict[str, Any]) -> Details:
         trained_on_cpu=_items(document, "trained_on_cpu", str),
         blocks=list(map(_block, _items(document, "blocks", dict))),
         loads=list(map(_load, _items(document, "devices", dict))),
-        cpu_seconds={name: _field(seconds, name, float) for name in seconds},
+        cpu_estimates={name: _estimate(_field(estimates, name, dict)) for name in estimates},
         notes=_items(document, "notes", str),
     )
     for name, value in (("components", details.components), ("blocks", details.blocks), ("devices", details.loads)):
         if not value:
             raise _damaged(name)
     return details
+
+
+def _estimate(entry: dict[str, Any]) -> CpuEstimate:
+    return CpuEstimate(_field(entry, "flops", int), _field(entry, "seconds", float))
 
 
 def _block(entry: dict[str, Any]) -> Block:

@@ -16,7 +16,7 @@ from autoplace.components import placement_suspended
 from autoplace.devices import CPU, accelerator_type
 from autoplace.errors import PlacementError
 from autoplace.planning import _torch_private as private
-from autoplace.planning import stand_in
+from autoplace.planning import checkpointing, stand_in
 from autoplace.planning.cpu_speed import Work
 from autoplace.planning.inventory import Inventory, denoisers
 from autoplace.planning.recorder import Recorder
@@ -58,14 +58,6 @@ def _example(inputs: object) -> Example:
     raise PlacementError(
         f"example is a {type(inputs).__name__}. Give a tuple of positional inputs or a dict of keyword inputs."
     )
-
-
-def can_checkpoint(model: nn.Module) -> bool:
-    return any(getattr(model, f"{mark}supports_gradient_checkpointing", False) for mark in ("", "_"))
-
-
-def is_checkpointing(model: nn.Module) -> bool:
-    return any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 
 def profile(
@@ -139,16 +131,12 @@ def _loss(outputs: list[object]) -> Tensor:
     return sum((tensor.real.sum() for tensor in results[1:]), functional.mse_loss(prediction, prediction.detach() + 1))
 
 
-def _start_training(model: Any, checkpointing: bool) -> None:
+def _start_training(model: nn.Module, checkpointed: bool) -> None:
     if not model.training:  # a model that is training already may keep some layers in eval mode on purpose
         for module in model.modules():
             module.training = True
-    if checkpointing and can_checkpoint(model) and not is_checkpointing(model):
-        enable_checkpointing(model)
-
-
-def enable_checkpointing(model: Any) -> None:
-    (getattr(model, "enable_gradient_checkpointing", None) or model.gradient_checkpointing_enable)()
+    if checkpointed:
+        checkpointing.turn_on(model)
 
 
 def _autocast_dtype() -> torch.dtype | None:

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoplace.devices import CPU
 from autoplace.planning import _torch_private as private
 from autoplace.planning.cpu_speed import Work, work_of
-from autoplace.planning.shapes_only import ShapesOnly, tensors_in
+from autoplace.planning.shapes_only import ShapesOnly, operands, tensors_in
 from autoplace.planning.timeline import Allocation, Timeline
+
+_ASK_DEVICE = torch.ops.prim.device.default  # only fake tensors are asked this way
 
 
 class Recorder(private.TorchDispatchMode):
@@ -91,10 +94,13 @@ class Recorder(private.TorchDispatchMode):
             self._paused = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.namespace == "prim":  # a fake tensor being asked for its device
-            return op(*args, **kwargs)
-        inputs = tensors_in((args, list(kwargs.values())))
+        if op is _ASK_DEVICE:
+            return CPU
+        with private.without_function_modes():
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs = operands([*args, *kwargs.values()])
         keys = [_key(tensor) for tensor in inputs]
         outside = [tensor for tensor, key in zip(inputs, keys, strict=True) if key not in self._live]
         for tensor in outside:
@@ -108,7 +114,7 @@ class Recorder(private.TorchDispatchMode):
         self._unit_of_node.setdefault(private.newest_node_number(), unit)
         self._use(unit, keys)
         if not writes and (not op.is_view or op is torch.ops.aten.lift_fresh.default):
-            for tensor in tensors_in(result):
+            for tensor in operands([result]):
                 self.hold(tensor, unit)
         self.work[unit].update(work_of(op, args, kwargs, result))
         self._note_moment(unit)

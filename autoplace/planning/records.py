@@ -36,6 +36,13 @@ class DeviceLoad(NamedTuple):
         return None if self.budget is None else self.budget - self.peak
 
 
+class CpuEstimate(NamedTuple):
+    """One call, with its backward if the component is trained."""
+
+    flops: int
+    seconds: float
+
+
 class Details(NamedTuple):
     """What a plan knows beyond its map."""
 
@@ -45,7 +52,7 @@ class Details(NamedTuple):
     trained_on_cpu: list[str]  # components
     blocks: list[Block]  # in execution order
     loads: list[DeviceLoad]
-    cpu_seconds: dict[str, float]  # by component
+    cpu_estimates: dict[str, CpuEstimate]  # by component
     notes: list[str]
 
 

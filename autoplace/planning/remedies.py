@@ -10,11 +10,11 @@ import torch
 
 from autoplace.devices import CPU
 from autoplace.errors import PlacementError
+from autoplace.planning import checkpointing
 from autoplace.planning.budgets import Budget
 from autoplace.planning.inventory import Form, denoisers
 from autoplace.planning.layout import Layout
 from autoplace.planning.problem import Problem, Solution
-from autoplace.planning.profile import can_checkpoint, is_checkpointing
 from autoplace.planning.records import KINDS, DeviceLoad
 from autoplace.planning.settings import Settings
 from autoplace.planning.sizes import format_size, in_unit_of, listed, round_up
@@ -95,9 +95,8 @@ def _options(problem: Problem, settings: Settings, failed: Solution) -> Iterator
     parts = zip(problem.units, failed.demand.residents, strict=True)
     trained = {unit.component for unit, resident in parts if resident.trainable}
     models = [problem.components[name] for name in problem.examples if name in trained]
-    if unchecked := [model for model in models if can_checkpoint(model) and not is_checkpointing(model)]:
-        diffusers_style = hasattr(unchecked[0], "enable_gradient_checkpointing")
-        call = "enable_gradient_checkpointing" if diffusers_style else "gradient_checkpointing_enable"
+    switches = [checkpointing.switch_name(model) for model in models if not checkpointing.is_on(model)]
+    if call := next(filter(None, switches), None):
         yield Change("gradient checkpointing", f"Call {call}() first.", "Add --checkpointing.", {"checkpointing": True})
 
     if CPU not in problem.budgets and len(problem.components) > 1:

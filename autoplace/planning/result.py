@@ -74,7 +74,7 @@ class Plan(MapSource):
                 components={"": details.components[component]},
                 trained_on_cpu=[""] if component in details.trained_on_cpu else [],
                 blocks=[block._replace(path=path) for path, block in blocks if path is not None],
-                cpu_seconds={"": seconds for name, seconds in details.cpu_seconds.items() if name == component},
+                cpu_estimates={"": details.cpu_estimates[component]} if component in details.cpu_estimates else {},
                 notes=details.notes + [f"The memory figures include {', '.join(others)}."] * bool(others),
             ),
         )

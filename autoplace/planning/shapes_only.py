@@ -7,8 +7,8 @@ tensors that do not depend on a weight keep their values, because models branch 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from autoplace.devices import CPU, is_accelerator
 from autoplace.planning import _torch_private as private
 
 _MOST_REAL_BYTES = 4 << 20
-aten = torch.ops.aten
+_META = torch.device("meta")
 
 
 def leaves(value: object) -> Iterator[object]:
@@ -38,12 +38,51 @@ def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def operands(values: Iterable[object]) -> list[Tensor]:
+    """`tensors_in` for an operator's arguments, which nest only in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += operands(value)
+    return found
+
+
+class _Geometry(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    view_of: int | None  # the input whose storage it shares
+
+
+def _geometry(result: Tensor, inputs: list[Tensor]) -> _Geometry:
+    shared = (index for index, x in enumerate(inputs) if x.untyped_storage() is result.untyped_storage())
+    return _Geometry(result.dtype, result.shape, result.stride(), int(result.storage_offset()), next(shared, None))
+
+
+def _is_ordinary(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex()
+
+
+def _signature(values: Iterable[Any]) -> tuple[object, ...]:
+    parts: list[object] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            parts.append((x.dtype, x.shape, x.stride(), x.storage_offset()) if x.layout == torch.strided else None)
+        else:
+            parts.append(_signature(x) if isinstance(x, (list, tuple)) else (type(x), x))
+    return tuple(parts)
+
+
 class ShapesOnly:
     def __init__(self) -> None:
         self._mode = private.new_fake_mode()
+        self._results: dict[object, tuple[type | None, list[_Geometry | None]]] = {}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return private.FakeTensor(self._mode, torch.empty(tuple(shape), dtype=dtype, device="meta"), CPU)
+        return private.FakeTensor(self._mode, torch.empty(tuple(shape), dtype=dtype, device=_META), CPU)
 
     def like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A host tensor that the run may do anything to."""
@@ -61,20 +100,69 @@ class ShapesOnly:
         real = [tensor for tensor in inputs if not isinstance(tensor, private.FakeTensor)]
         if any(not tensor.is_cpu for tensor in real):
             args, kwargs = private.tree_map_only(Tensor, self._on_host, (args, kwargs))
-        elif len(real) == len(inputs) and kwargs.get("generator") is None:
-            if may_write or not private.writes_any_argument(op):
+        elif len(real) == len(inputs):
+            if kwargs.get("generator") is None and (may_write or not private.writes_any_argument(op)):
                 return self._run_if_small(op, args, kwargs)
-        if op is aten.index.Tensor:
-            args = (args[0], [part for index in args[1] for part in _positions(index)])
+        elif not private.writes_any_argument(op):
+            try:
+                return self._run_or_repeat(op, args, kwargs, inputs)
+            except private.NEEDS_VALUES:
+                # Masks and lengths decide such a result's shape. If they are known, any data will do.
+                known = [x for x in inputs if not x.is_floating_point()]
+                if not known or any(isinstance(x, private.FakeTensor) for x in known):
+                    raise
+                return self._run_on_zeros(op, args, kwargs)
+        return self._run_fake(op, args, kwargs)
+
+    def _run_fake(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is private.GROUPED_PRODUCT:  # its fake kernel takes only bfloat16, though the real ones take more
+            left, right = args[:2]
+            offsets = args[2] if len(args) > 2 else kwargs.get("offs")
+            groups = [] if left.dim() != right.dim() else [len(left if offsets is None else offsets)]
+            return self.empty([*groups, left.shape[-2], right.shape[-1]], left.dtype)
         with self._mode:
             return op(*args, **kwargs)
+
+    def _run_on_zeros(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def zeros(fake: Tensor) -> Tensor:
+            return torch.zeros((), dtype=fake.dtype).expand(fake.shape)
+
+        def without_data(result: Tensor) -> Tensor:
+            return self.empty(result.shape, result.dtype) if result.is_floating_point() else result
+
+        args, kwargs = private.tree_map_only(private.FakeTensor, zeros, (args, kwargs))
+        return private.tree_map_only(Tensor, without_data, op(*args, **kwargs))
+
+    def _run_or_repeat(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        """Blocks repeat the same calls, and rebuilding a known result is several times faster than a fake kernel."""
+        key = (op, _signature(args), tuple(kwargs), _signature(kwargs.values()))
+        if (known := self._results.get(key)) is not None:
+            container, geometries = known
+            tensors = [self._build(geometry, inputs) for geometry in geometries]
+            return tensors[0] if container is None else container(tensors)
+        result = self._run_fake(op, args, kwargs)
+        container = type(result) if isinstance(result, (list, tuple)) else None
+        tensors = [result] if container is None else result
+        if all(x is None or _is_ordinary(x) for x in (*inputs, *tensors)):
+            self._results[key] = container, [None if x is None else _geometry(x, inputs) for x in tensors]
+        return result
+
+    def _build(self, geometry: _Geometry | None, inputs: list[Tensor]) -> Tensor | None:
+        if geometry is None:
+            return None
+        dtype, shape, strides, offset, view_of = geometry
+        if view_of is None:
+            data = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+        else:
+            data = torch.empty(0, dtype=dtype, device=_META)
+            data.set_(inputs[view_of].untyped_storage(), offset, shape, strides)
+        return private.FakeTensor(self._mode, data, CPU)
 
     def _run_if_small(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op.is_view or private.writes_first_argument(op):
             return op(*args, **kwargs)
         try:
-            with self._mode:
-                result = op(*args, **kwargs)
+            result = self._run_fake(op, args, kwargs)
         except private.NEEDS_VALUES:
             return op(*args, **kwargs)
         return op(*args, **kwargs) if _is_small(tensors_in(result)) else result
@@ -85,13 +173,6 @@ class ShapesOnly:
 
 def _is_small(tensors: list[Tensor]) -> bool:
     return all(x.layout == torch.strided for x in tensors) and sum(x.nbytes for x in tensors) <= _MOST_REAL_BYTES
-
-
-def _positions(index: Tensor | None) -> Sequence[Tensor | None]:
-    """A mask whose values are known selects a known number of items."""
-    if index is None or index.dtype != torch.bool or isinstance(index, private.FakeTensor):
-        return [index]
-    return index.nonzero(as_tuple=True)
 
 
 class AcceleratorKernels(TorchFunctionMode):

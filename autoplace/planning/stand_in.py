@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import functools
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,7 +19,7 @@ from torch.nn import functional
 from autoplace.planning import _torch_private as private
 from autoplace.planning.inventory import Form, Inventory
 from autoplace.planning.recorder import Recorder
-from autoplace.planning.stored import own_tensors
+from autoplace.planning.stored import is_packed, own_tensors
 from autoplace.planning.units import Unit
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
@@ -32,7 +31,7 @@ def restored_afterwards(models: Iterable[nn.Module]) -> Iterator[list[nn.Module]
     saved = {module: dict(vars(module)) for model in models for module in model.modules()}
     try:
         for module, fields in saved.items():
-            vars(module).update({name: copy.copy(x) for name, x in fields.items() if type(x) in _CONTAINERS})
+            vars(module).update({name: x.copy() for name, x in fields.items() if type(x) in _CONTAINERS})
         yield list(saved)
     finally:
         for module, fields in saved.items():
@@ -59,7 +58,8 @@ def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, r
         for name, value in vars(module).items():
             if isinstance(value, Tensor):
                 vars(module)[name] = fakes[id(value)] if id(value) in fakes else recorder.shapes.like(value)
-        _imitate_storage(module, {name: inventory.weights[id(tensor)].form for name, tensor in tensors.items()})
+        forms = {name: inventory.weights[id(tensor)].form for name, tensor in tensors.items()}
+        _imitate_storage(module, forms, packed=any(map(is_packed, tensors.values())))
         if "_hf_hook" in vars(module):  # accelerate would send the fakes to real devices
             vars(module)["_hf_hook"] = sys.modules["accelerate.hooks"].ModelHook()
 
@@ -108,18 +108,18 @@ def _add_adapter(layer: nn.Module, unit: int, inventory: Inventory, recorder: Re
     layer.register_forward_hook(add, with_kwargs=True)
 
 
-def _imitate_storage(module: nn.Module, forms: dict[str, Form]) -> None:
+def _imitate_storage(module: nn.Module, forms: dict[str, Form], packed: bool) -> None:
     """A narrow weight's fake has the wide type, and is copied for each call as the real one is widened."""
-    if Form.PACKED in forms.values() and isinstance(module, nn.Linear):
-        vars(module)["forward"] = lambda input: _PackedLinear.apply(input, module.weight, module.bias)
-        return
     narrow = {name: getattr(module, name) for name, form in forms.items() if form is not Form.PLAIN}
     if not narrow:
         return
-    if Form.PACKED in forms.values():
-        plain = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn."))
-        if plain is not nn.Module:
-            vars(module)["forward"] = functools.partial(plain.forward, module)  # type: ignore[attr-defined]
+    if isinstance(module, nn.Linear) and forms.get("weight") in (Form.PACKED, Form.PACKED_WITH_INPUT):
+        keep = forms["weight"] is Form.PACKED_WITH_INPUT
+        vars(module)["forward"] = lambda input: _PackedLinear.apply(input, module.weight, module.bias, keep)
+        return
+    plain = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn."))
+    if packed and plain is not nn.Module:  # the library's own forward would not know the fake
+        vars(module)["forward"] = functools.partial(plain.forward, module)  # type: ignore[attr-defined]
     vars(module)["to"] = lambda *args, **kwargs: module  # diffusers' own casting
 
     def widen(*_: object) -> None:
@@ -138,10 +138,12 @@ class _PackedLinear(torch.autograd.Function):
     """Unpacks its weight in each direction and keeps no copy in between."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight, ctx.dtype = weight, inputs.dtype
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, keep_inputs: bool) -> Tensor:
+        ctx.save_for_backward(weight, bias, inputs if keep_inputs else None)
         return functional.linear(inputs, weight.to(inputs.dtype, copy=True))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return (gradient @ ctx.weight.to(gradient.dtype, copy=True)).to(ctx.dtype), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, bias, _ = ctx.saved_tensors
+        learnt = (torch.empty_like(x) if x is not None and x.requires_grad else None for x in (weight, bias))
+        return gradient @ weight.to(gradient.dtype, copy=True), *learnt, None

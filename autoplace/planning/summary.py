@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from autoplace.devices import CPU
 from autoplace.errors import DoesNotFitError
+from autoplace.planning import checkpointing
 from autoplace.planning.budgets import RESERVE
-from autoplace.planning.cpu_speed import Work, estimate_seconds
+from autoplace.planning.cpu_speed import Work, estimate
 from autoplace.planning.inventory import Form
 from autoplace.planning.maps import shortest_map
 from autoplace.planning.matching import parameter_count
 from autoplace.planning.problem import Problem, Solution
-from autoplace.planning.profile import is_checkpointing
-from autoplace.planning.records import Block, Details, Place, place_of
+from autoplace.planning.records import Block, CpuEstimate, Details, Place, place_of
 from autoplace.planning.remedies import explain
 from autoplace.planning.result import Plan
 from autoplace.planning.settings import Settings
 from autoplace.planning.sizes import format_size, listed
 
 
-def best_plan(problem: Problem, settings: Settings, shell: bool = False) -> Plan:
+def best_plan(problem: Problem, settings: Settings, shell: bool = False, notes: Sequence[str] = ()) -> Plan:
     """`shell` words any advice as flags of the command."""
     solution = problem.solve(settings, problem.pins)
     if not solution.layout.fits:
         raise DoesNotFitError(explain(problem, settings, solution, shell))
-    return Plan(*_summarise(problem, solution))
+    device_map, details = _summarise(problem, solution)
+    return Plan(device_map, details._replace(notes=[*notes, *details.notes]))
 
 
 def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Details]:
@@ -38,7 +40,7 @@ def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], 
     training = [index for index in order if residents[index].trainable]
     trained = {units[index].component for index in training}
     purpose = solution.inventory.settings.describe()
-    if any(is_checkpointing(problem.components[name]) for name in trained):
+    if any(checkpointing.is_on(problem.components[name]) for name in trained):
         purpose += ", gradient checkpointing"
     details = Details(
         components={name: type(model).__name__ for name, model in problem.components.items()},
@@ -55,7 +57,7 @@ def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], 
             for index in order
         ],
         loads=solution.layout.loads,
-        cpu_seconds=_cpu_seconds(problem, solution),
+        cpu_estimates=_cpu_estimates(problem, solution),
         notes=_notes(problem, solution, trained),
     )
     return shortest_map(places, keep_components="" not in problem.components), details
@@ -65,7 +67,7 @@ def _is_callable(module: nn.Module | None) -> bool:
     return module is not None and type(module).forward is not nn.Module.forward
 
 
-def _cpu_seconds(problem: Problem, solution: Solution) -> dict[str, float]:
+def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimate]:
     if solution.demand.profile is None:
         return {}
     work: dict[str, Work] = collections.defaultdict(collections.Counter)
@@ -73,7 +75,7 @@ def _cpu_seconds(problem: Problem, solution: Solution) -> dict[str, float]:
         if device == CPU:
             work[unit.component].update(done)
     with torch.autocast("cpu", enabled=False):
-        return {name: seconds for name, done in work.items() if (seconds := estimate_seconds(done)) is not None}
+        return {name: estimate(done) for name, done in work.items() if done.total()}
 
 
 def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]:
@@ -92,7 +94,7 @@ def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]
     for name in sorted(trained):
         model = problem.components[name]
         forms = (solution.inventory.weights[id(weight)].form for weight in model.parameters())
-        if Form.CAST in forms and not is_checkpointing(model):
+        if Form.CAST in forms and not checkpointing.is_on(model):
             notes.append(
                 f"Backward keeps a wide copy of each 8-bit weight of {name or 'the model'}. "
                 "Use gradient checkpointing together with 8-bit weights."

@@ -74,9 +74,9 @@ def _is_one_of(kind: type, names: set[str]) -> bool:
 def _blocks(model: nn.Module, classes: set[str] | None) -> set[nn.Module]:
     if classes is not None:
         return {module for module in model.modules() if _is_one_of(type(module), classes)}
-    if declared := set(getattr(model, "_no_split_modules", None) or ()):
-        if blocks := _blocks(model, declared):
-            return blocks
+    declared = set(getattr(model, "_no_split_modules", None) or ())
+    if declared and (blocks := _blocks(model, declared)):
+        return blocks
     members = _repeated_members(model)
     others = (child for child in model.children() if child not in members)
     return members.union(*(_blocks(child, None) for child in others))

@@ -14,16 +14,20 @@ def title(details: Details) -> str:
 
 
 def subtitle(details: Details) -> str:
-    return f"{details.purpose}; {details.trainable:,} trainable parameters"
+    return f"{details.purpose}; {details.trainable:,} trainable parameters" if details.trainable else details.purpose
 
 
 def notes(details: Details) -> list[str]:
     lines = [
-        f"{name or 'The model'} on the CPU: about {seconds:.{3 if seconds >= 100 else 2}g} s per call. "
-        "This is an estimate, from its FLOPs and the measured speed of the CPU that made the plan."
-        for name, seconds in details.cpu_seconds.items()
+        f"{name or 'The model'} on the CPU: about {_rounded(seconds)} s per call. "
+        f"This is an estimate, from its {_rounded(flops / 1e9)} GFLOP and the speed measured where the plan was made."
+        for name, (flops, seconds) in details.cpu_estimates.items()
     ]
     return lines + details.notes
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,g}"
 
 
 def modules_on(device_map: Mapping[str, Place], place: Place) -> list[str]:

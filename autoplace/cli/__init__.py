@@ -1,0 +1,5 @@
+"""The `autoplace` command."""
+
+from autoplace.cli.command import main
+
+__all__ = ["main"]
