@@ -29,6 +29,7 @@ def register() -> None:
         private.register_backend(KIND, _device_module)
         private.serve_torch_accelerator(_device_module)
         private.run_backward_on_calling_thread()
+        private.replay_draws_in_compiled_graphs(KIND, _device_module)
         _memory.support_bare_storages()
         _generators.support_generators()
         for part in (_operators, _autocast, _current_device):

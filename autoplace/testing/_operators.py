@@ -20,11 +20,13 @@ _GEOMETRY = {
 }
 # These have no CPU kernel of their own: they choose one by device, and know none for this backend.
 _CHOOSE_BY_DEVICE = {"convolution", "_convolution", "convolution_backward"}
+# These have a fused kernel beside a decomposition, whose temporaries a GPU would not allocate.
+_FUSED_TOO = {"silu_backward", "mish_backward"}
 
 
 def register(library: torch.library.Library, fallbacks: torch.library.Library) -> None:
     names = private.operators_with_kernel("CPU") - private.operators_with_kernel("CompositeImplicitAutograd")
-    kernels = {name: _on_first_call(name) for name in names | _CHOOSE_BY_DEVICE} | _special_kernels()
+    kernels = {name: _on_first_call(name) for name in names | _CHOOSE_BY_DEVICE | _FUSED_TOO} | _special_kernels()
     for name, kernel in kernels.items():
         library.impl(name, private.unobserved(kernel), private.BACKEND_KEY)
     for name, kernel in _composite_kernels().items():

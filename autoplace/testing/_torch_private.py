@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch._prims import rng_prims
 from torch.utils import backend_registration
 
 Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
@@ -95,6 +96,34 @@ def serve_torch_accelerator(backend: ModuleType) -> None:
     }
     for name, answer in answers.items():
         setattr(_C, f"_accelerator_{name}", answer)
+
+
+def replay_draws_in_compiled_graphs(name: str, backend: ModuleType) -> None:
+    """A compiled checkpoint rewinds a random stream, by a table of vendors. On CUDA it is the current device's."""
+
+    def save(op: Kernel, *args: Any, **kwargs: Any) -> Any:
+        if rng_prims.get_device(args, kwargs) != name:
+            return others_save(op, *args, **kwargs)
+        return backend.get_rng_state(), op(*args, **kwargs)
+
+    def replay(state: torch.Tensor, op: Kernel, *args: Any, **kwargs: Any) -> Any:
+        if rng_prims.get_device(args, kwargs) != name:
+            return others_replay(state, op, *args, **kwargs)
+        now = backend.get_rng_state()
+        backend.set_rng_state(state)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            backend.set_rng_state(now)
+
+    others_save = _replace_backend_choice(rng_prims.run_and_save_rng_state, save)
+    others_replay = _replace_backend_choice(rng_prims.run_with_rng_state, replay)
+
+
+def _replace_backend_choice(op: Any, kernel: Kernel) -> Kernel:
+    replaced: Kernel = op.py_kernels.pop(_key("BackendSelect"))
+    op.py_impl(_key("BackendSelect"))(kernel)
+    return replaced
 
 
 # Operators

@@ -53,6 +53,16 @@ def test_a_resize_is_charged_and_keeps_the_values(sim):
     assert (x.untyped_storage().nbytes(), sim.used_bytes[device]) == (100, before + 100)
 
 
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.Mish()])
+def test_an_activations_backward_makes_no_temporaries(rig, activation):
+    x = torch.ones(1024, device=rig.b, requires_grad=True)
+    output = activation(x)
+    before = rig.used(rig.b)
+    with rig.watch() as seen:
+        torch.autograd.grad(output, x, x)
+    assert seen.peak_bytes[rig.b] == before + x.nbytes
+
+
 def test_torch_accelerator_reports_the_memory(sim):
     simulate(2, memory=["1GiB", "2GiB"])
     held = block(1000, "sim:1")

@@ -53,6 +53,17 @@ def test_torch_accelerator_reaches_the_device_module(sim):
     assert sim.peak_bytes == sim.used_bytes
 
 
+@pytest.mark.parametrize("device", ["sim:0", "cpu"])
+def test_a_compiled_checkpoint_repeats_its_dropout_mask(device):
+    def masked(x):
+        return torch.utils.checkpoint.checkpoint(torch.nn.functional.dropout, x, use_reentrant=False)
+
+    x = torch.ones(64, device=device, requires_grad=True)
+    output = torch.compile(masked, backend="aot_eager", fullgraph=True)(x)
+    output.sum().backward()
+    same(x.grad, output)
+
+
 def test_schemas():
     add = private.operator("add.out")
     assert (private.base_name(add), private.full_name(add)) == ("add", "add.out")
