@@ -77,3 +77,4 @@ def write_pictures(folder):
     for colour in COLOURS:
         Image.new("RGB", (32, 32), colour).save(Path(folder, f"{colour}.png"))
         Path(folder, f"{colour}.txt").write_text(f"a {colour} square\n")
+    return folder
