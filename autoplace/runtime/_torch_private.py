@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from types import FrameType
 from typing import Any
 
@@ -150,12 +150,37 @@ def lift_mode(mode: TorchFunctionMode) -> bool:
     return False
 
 
+# Custom autograd functions
+
+_outside_custom_function = torch._C._is_fwd_grad_enabled
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def running_custom_function(frames: Iterable[FrameType]) -> tuple[Any, tuple[Any, ...]] | None:
+    """The context and the inputs of the innermost one, if its forward takes the context and it is no checkpoint."""
+    if _outside_custom_function() or torch.is_inference_mode_enabled():
+        return None
+    for forward, caller in pairwise(frames):
+        if caller.f_code is _APPLY and forward.f_code is not _REENTRANT:
+            values = [*forward.f_locals.values(), *forward.f_locals.get("args", ())]  # a decorator takes *args
+            context = next((v for v in values if isinstance(v, torch.autograd.function.BackwardCFunction)), None)
+            return None if context is None else (context, caller.f_locals["args"])
+    return None
+
+
+def replace_backward(context: Any, backward: Callable[..., Any]) -> None:
+    context.apply = backward
+
+
+def own_backward(context: Any, *gradients: Any) -> Any:
+    return type(context).apply(context, *gradients)
+
+
 # Gradient checkpointing
 
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside of one
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_outside_custom_function = torch._C._is_fwd_grad_enabled
 _nodes_made = torch._C._autograd._get_sequence_nr
 _REENTRANT = torch_checkpoint.CheckpointFunction.forward.__code__
 _NON_REENTRANT = inspect.unwrap(torch_checkpoint.checkpoint).__code__

@@ -1,15 +1,24 @@
-"""Tells the user's stack frames from torch's and ours."""
+"""Walks the stack, and tells the user's frames from torch's and ours."""
 
 from __future__ import annotations
 
 import sys
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 
 _PLUMBING = ("autoplace", "torch", "contextlib", "functools")
 
 
 def is_plumbing(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING
+
+
+def stack(up_to: CodeType | None = None) -> Iterator[FrameType]:
+    """This thread's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not up_to:
+        yield frame
+        frame = frame.f_back
 
 
 def user_frame() -> tuple[FrameType, int]:

@@ -22,6 +22,7 @@ class Method:
 
     def __init__(self, module: nn.Module, name: str, previous: Callable[..., Any] | None) -> None:
         self._module, self._name, self._previous = module, name, previous
+        self.__doc__ = getattr(type(module), name, previous).__doc__
 
     @classmethod
     def install(cls, module: nn.Module, name: str) -> None:

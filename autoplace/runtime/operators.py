@@ -111,7 +111,7 @@ def rule_for(function: Callable[..., Any]) -> Rule:
 def _overloads(function: Callable[..., Any], name: str) -> list[list[tuple[str, bool, bool]]]:
     if not inspect.isfunction(function):
         return private.schemas(function, name)
-    parameters = inspect.signature(function).parameters.values()
-    if any(p.kind is p.VAR_POSITIONAL or p.annotation is p.empty for p in list(parameters)[1:]):
+    parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters) or any(p.annotation is p.empty for p in parameters[1:]):
         return []
     return [[(p.name, "Tensor" in str(p.annotation), False) for p in parameters]]

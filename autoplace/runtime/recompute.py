@@ -7,10 +7,8 @@ So when a region is first seen, its recompute function is wrapped in one that re
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from autoplace.devices import is_accelerator, make_current
 from autoplace.runtime import _torch_private as private
+from autoplace.runtime import frames
 from autoplace.runtime.contexts import random_state, set_random_state
 from autoplace.runtime.crossings import Crossing
 from autoplace.runtime.state import Call, thread
@@ -33,7 +32,7 @@ def follow_regions(call: Call, mode: TorchFunctionMode) -> None:
     call.mark = private.region_mark()
     call.regions = []
     if call.mark is not None:
-        for checkpoint in private.running_checkpoints(_frames()):
+        for checkpoint in private.running_checkpoints(frames.stack(up_to=Region.__call__.__code__)):
             if not checkpoint.has_begun:
                 call.mark = object()  # look again
                 continue
@@ -41,13 +40,6 @@ def follow_regions(call: Call, mode: TorchFunctionMode) -> None:
             if not isinstance(region, Region):
                 region = checkpoint.recompute = Region(checkpoint, call, mode)
             call.regions.append(region)
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not Region.__call__.__code__:
-        yield frame
-        frame = frame.f_back
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from autoplace.components import suspension
 from autoplace.devices import CPU, is_accelerator
 from autoplace.runtime import _torch_private as private
-from autoplace.runtime import crossings, notes, operands, recompute, tracing, trust
+from autoplace.runtime import crossings, custom_functions, notes, operands, recompute, tracing, trust
 from autoplace.runtime.contexts import host_autocast
 from autoplace.runtime.crossings import Crossing
 from autoplace.runtime.operands import Arguments, Operand
@@ -182,6 +182,7 @@ class _Operation:
             self._note_repair()
 
     def _note_repair(self) -> None:
+        custom_functions.repair_backward(repair)
         site = self.call.scope.site
         if site is not None and not site.needed_repair:
             trust.revoke(site)

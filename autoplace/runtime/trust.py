@@ -21,7 +21,7 @@ def should_watch(site: Site, module: nn.Module) -> bool:
     if behaviour != site.behaviour:
         site.behaviour = behaviour
         site.is_library = _runs_library_code(site, module)
-        site.trusted = site.options.repair == "never" or site.unwatchable
+        site.trusted, site.needed_repair = _is_exempt(site), False
     return not site.trusted
 
 
@@ -31,8 +31,11 @@ def note_clean_run(site: Site) -> None:
 
 
 def revoke(site: Site) -> None:
-    site.needed_repair = True
-    site.behaviour = None
+    site.trusted, site.needed_repair = _is_exempt(site), True
+
+
+def _is_exempt(site: Site) -> bool:
+    return site.options.repair == "never" or site.unwatchable
 
 
 def _runs_library_code(site: Site, module: nn.Module) -> bool:

@@ -1,0 +1,102 @@
+"""Code that others wrote gives the one-device result, cut between blocks or scattered at random."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import autoplace
+from tests.bodies import DEVICE_ERROR, placed
+from tests.rig import CPU, gradients, on, same, scatter
+from tests.zoo import ZOO, outputs_of
+
+LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def run(model, inputs):
+    model.zero_grad()
+    outputs = outputs_of(model(**copy.deepcopy(inputs)))
+    sum(output.square().mean() for output in outputs).backward()
+    return outputs, gradients(model)
+
+
+def without_split_ties(model, device_map):
+    first = {}
+    weights = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {name: first.setdefault(id(weight), device_map(name)) for name, weight in weights}
+
+
+def block_cut(model, devices):
+    """Everything from the middle block of the longest list goes to the second device."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, LISTS)]
+    path, blocks = max(lists, key=lambda each: sum(weight.numel() for weight in each[1].parameters()))
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    later = set(names[names.index(f"{path}.{len(blocks) // 2}") :])
+    return without_split_ties(model, lambda name: devices[name.rpartition(".")[0] in later])
+
+
+def random_map(model, devices, seed):
+    choose = random.Random(seed).choice
+    of_module = {name: choose(devices) for name, _ in model.named_modules(remove_duplicate=False)}
+    return without_split_ties(model, lambda name: of_module[name.rpartition(".")[0]])
+
+
+def check(model, inputs, device_map, caller, **options):
+    with pytest.raises((RuntimeError, TypeError), match=DEVICE_ERROR):
+        run(scatter(model, device_map), on(caller, inputs))
+    attached, want = placed(model, device_map, **options), run(model, inputs)
+    for _ in range(2):  # watched, then trusted
+        got = run(attached, on(caller, inputs))
+        same(got, want, atol=1e-4)
+        assert {output.device for output in got[0]} == {caller}
+
+
+@pytest.mark.parametrize("hooks", ["all", "boundaries"])
+@pytest.mark.parametrize("name", ZOO)
+def test_cut_between_blocks(rig, name, hooks):
+    model, inputs = ZOO[name]()
+    check(model, inputs, block_cut(model, (rig.a, rig.b)), rig.a, hooks=hooks)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_every_submodule_on_a_random_device(rig, name):
+    model, inputs = ZOO[name]()
+    check(model, inputs, random_map(model, [*rig.devices[:3], CPU], seed=name), rig.devices[0])
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_on_one_device_nothing_changes_at_all(name):
+    model, inputs = ZOO[name]()
+    with torch.no_grad(), autoplace.trace() as traced:
+        want = outputs_of(model(**inputs))
+        same(outputs_of(autoplace.attach(model)(**inputs)), want, rtol=0, atol=0)
+    assert traced.copies == []
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    try:
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return model, dict(tokenizer("The two graphics cards", return_tensors="pt"))
+
+
+GENERATION = {"greedy": {}, "beams": {"num_beams": 3}, "static cache": {"cache_implementation": "static"}}
+
+
+@pytest.mark.parametrize("name", GENERATION)
+def test_a_pretrained_model_generates_the_same_tokens(rig, distilgpt2, name):
+    (model, prompt), options = distilgpt2, GENERATION[name] | {"max_new_tokens": 8, "disable_compile": True}
+    device_map = {"": rig.a, "transformer.ln_f": rig.b} | {f"transformer.h.{index}": rig.b for index in (3, 4, 5)}
+    split = scatter(model, device_map)
+    with pytest.raises(RuntimeError, match=DEVICE_ERROR):
+        split.generate(**on(rig.a, prompt), **options)
+    got = autoplace.attach(split).generate(**on(rig.a, prompt), **options)
+    assert got.tolist() == model.generate(**prompt, **options).tolist()
+    assert got.device == rig.a

@@ -1,0 +1,149 @@
+"""Each private torch API that the runtime relies on still behaves as it expects."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from autoplace.runtime import _torch_private as private
+from autoplace.runtime import frames
+
+
+def test_instance_attributes_take_the_place_of_methods():
+    child = nn.Linear(1, 1)
+    calls = []
+    vars(child)[private.CALL] = lambda x: "wrapped"
+    vars(child)[private.APPLY] = calls.append
+    assert child(None) == "wrapped"
+    nn.Sequential(child).double()
+    assert calls[0](torch.ones(1)).dtype == torch.float64
+    child.compile(backend="eager")
+    assert callable(vars(child)[private.COMPILED_CALL])
+    vars(child)[private.COMPILED_CALL] = lambda x: "compiled"
+    assert child(None) == "compiled"
+    assert vars(getattr(child, private.REPLICATE)())[private.CALL] is vars(child)[private.CALL]
+    assert {private.REPLICATE, "_former_parameters"} <= set(nn.parallel.replicate.__code__.co_names)
+
+
+def test_stores_children_and_layout():
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    assert [list(store)[:1] for store in private.stores(model[0])] == [["weight"], ["running_mean"]]
+    assert private.children(model) == [("0", model[0])]
+    modules = list(model.modules())
+    for change in (lambda: model.to("meta"), lambda: model.append(nn.ReLU()), lambda: model.compile(backend="eager")):
+        before = private.layout(modules)
+        assert private.layout(modules) == before
+        change()
+        assert private.layout(modules) != before
+
+
+@pytest.mark.parametrize("kind", ["forward_pre_hook", "forward_hook", "full_backward_hook", "full_backward_pre_hook"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_every_kind_of_hook_is_noticed(kind, everywhere):
+    module = nn.ReLU()
+    assert not private.has_other_hooks(module, 0)
+    register = (
+        getattr(nn.modules.module, f"register_module_{kind}") if everywhere else getattr(module, f"register_{kind}")
+    )
+    with register(lambda *_: None):
+        assert private.has_other_hooks(module, 0)
+
+
+def test_hooks_are_listed_called_and_removed():
+    def negate(module, args, kwargs):
+        return (-args[0],), kwargs
+
+    module = nn.Identity()
+    before = private.behaviour(module)
+    module.register_forward_pre_hook(negate, with_kwargs=True)
+    assert private.forward_hooks(module) == [negate] and private.behaviour(module) != before
+    assert private.call_with_hooks(module, 1) == -1
+    private.remove_pre_hook(module, negate)
+    assert module(1) == 1
+
+
+def test_compiled_wrapper():
+    assert private.is_compiled_wrapper(torch.compile(nn.Linear(1, 1), backend="eager"))
+    assert not private.is_compiled_wrapper(nn.Linear(1, 1))
+
+
+def test_apply_to_own_leaves_the_children():
+    model = nn.MultiheadAttention(2, 1)
+    private.apply_to_own(model, torch.Tensor.double)
+    assert (model.in_proj_weight.dtype, model.out_proj.weight.dtype) == (torch.float64, torch.float32)
+
+
+def test_versions_and_views():
+    tensor = torch.ones(2)
+    before = private.version(tensor)
+    tensor[1:].add_(1)
+    assert private.version(tensor) > before and private.view_base(tensor[1:]) is tensor
+    with torch.inference_mode():
+        tensor = torch.ones(2)
+        assert private.version(tensor) is None
+        assert private.share_memory(tensor, tensor[1:]) and not private.share_memory(tensor, tensor + 1)
+
+
+def test_schemas():
+    in_place = [("self", True, True), ("other", True, False), ("alpha", False, False)]
+    assert in_place in private.schemas(torch.Tensor.add_, "add_")
+    assert in_place in private.schemas(torch.ops.aten.add_, "")
+    assert private.schemas(torch.ops.aten.add_.Tensor, "") == [in_place]
+    assert private.is_custom_operator(torch.ops.prims.add) and private.is_custom_operator(torch.ops.prims.add.default)
+    assert not any(map(private.is_custom_operator, (torch.add, torch.ops.aten.add, torch.ops.aten.add.Tensor)))
+
+
+def test_the_mode_stack():
+    mode = TorchFunctionMode()
+    private.push_mode(mode)
+    try:
+        assert private.mode_count() == 1 and not private.lift_mode(TorchFunctionMode())
+    finally:
+        assert private.lift_mode(mode)
+    assert private.mode_count() == 0
+
+
+def test_a_custom_functions_backward_can_be_replaced():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            context, inputs = private.running_custom_function(frames.stack())
+            assert context is ctx and inputs[0] is x
+            private.replace_backward(ctx, lambda gradient: 5 * private.own_backward(ctx, gradient))
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(Double.apply(x), x) == (10,)
+    assert private.running_custom_function(frames.stack()) is None
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("preserve", [False, True])
+def test_a_running_checkpoint_can_be_found_and_wrapped(reentrant, preserve):
+    marks, passes = [private.region_mark()], []
+
+    def region(x):
+        if private.backward_pass() == -1:
+            marks.append(private.region_mark())
+            (found,) = private.running_checkpoints(frames.stack())
+            assert found.has_begun and found.reentrant == reentrant
+            states = found.take_random_states()
+            assert (states is not None, bool(states)) == (preserve, preserve and reentrant)
+            if not reentrant:
+                found.check_once_per_pass(threading.RLock())
+            original = found.recompute
+            found.recompute = lambda *args: (passes.append(private.backward_pass()), original(*args))[1]
+            assert private.region_mark() == marks[-1]
+        return x.sin()
+
+    x = torch.ones(2, requires_grad=True)
+    sum(checkpoint(region, x, use_reentrant=reentrant, preserve_rng_state=preserve) for _ in range(2)).sum().backward()
+    assert marks[0] is None and marks[1] != marks[2] and None not in marks[1:]
+    assert len(passes) == 2 and -1 not in passes
