@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.resources
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -57,7 +58,29 @@ def backend_name() -> str | None:
 def register_backend(name: str, module: ModuleType) -> None:
     # Without these two, checkpointing saves no random state and torch.manual_seed skips the devices.
     vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False)
-    backend_registration._setup_privateuseone_for_python_backend(name, module)
+    backend_registration._setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+
+
+class _Unwinding(threading.local):
+    error: BaseException | None = None
+
+
+_unwinding = _Unwinding()
+_raise_pending_error = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyErr_Occurred", ctypes.pythonapi))
+
+
+class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
+    """C++ destructors call this while an error from a backward hook is pending, and abort if the call fails.
+
+    A Python call fails whenever an error is pending. So the error is put aside here, and raised when backward returns.
+    """
+
+    def type_(self) -> Any:
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            _unwinding.error = error
+        return _C._autograd.DeviceType.PrivateUse1
 
 
 def run_backward_on_calling_thread() -> None:
@@ -66,8 +89,16 @@ def run_backward_on_calling_thread() -> None:
 
     @functools.wraps(run)
     def run_here(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return run(*args, **kwargs)
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return run(*args, **kwargs)
+        except SystemError:  # the engine failed, and its error is gone: see _Guard
+            if _unwinding.error is None:
+                raise
+        try:
+            raise _unwinding.error
+        finally:
+            _unwinding.error = None
 
     for module in (torch.autograd, torch.autograd.graph):
         vars(module)["_engine_run_backward"] = run_here

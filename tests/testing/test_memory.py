@@ -37,6 +37,12 @@ def test_a_full_device_raises_and_recovers(sim):
     assert sim.used_bytes[second] == used
 
 
+def test_backward_can_run_out_of_memory(sim):
+    loss = torch.ones(1000, device="sim:0", requires_grad=True).sin().sum()
+    with simulate(1, sim.used_bytes[loss.device] + 100), pytest.raises(torch.OutOfMemoryError):
+        loss.backward()
+
+
 def test_more_than_the_host_has_is_out_of_memory_too(sim):
     with pytest.raises(torch.OutOfMemoryError):
         block(1 << 60, sim.devices[0])

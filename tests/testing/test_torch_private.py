@@ -43,6 +43,24 @@ def test_backward_runs_on_the_calling_thread(run):
     assert threads == [threading.current_thread()]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_error_in_backward_reaches_the_caller(kind, reentrant):
+    def fail(gradient):
+        raise kind("from a hook")
+
+    def region(x):
+        y = x.sin()
+        if y.requires_grad:
+            y.register_hook(fail)
+        return y.cos()
+
+    x = torch.ones((), device="sim:1", requires_grad=True)
+    with pytest.raises(kind, match="from a hook"):
+        torch.utils.checkpoint.checkpoint(region, x, use_reentrant=reentrant).backward()
+    same(torch.autograd.grad(x * 2, x)[0], torch.tensor(2.0))
+
+
 def test_torch_accelerator_reaches_the_device_module(sim):
     torch.accelerator.set_device_index(2)
     assert torch.accelerator.current_device_index() == torch.sim.current_device() == 2
