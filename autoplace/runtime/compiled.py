@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoplace.errors import PlacementError
 from autoplace.runtime.site import Site
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_DROPOUT_RATES = ("p", "dropout", "attention_dropout", "drop_prob")
 
 
 def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -23,6 +26,8 @@ def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kw
 
 
 def run_entry(site: Site, module: nn.Module, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    if torch.is_grad_enabled():
+        _refuse_recomputed_dropout(module)
     destination: Any = site.options.outputs
     if destination == "caller":
         ordered = [kwargs[name] for name in site.forward_names if name in kwargs]
@@ -31,6 +36,20 @@ def run_entry(site: Site, module: nn.Module, function: Callable[..., Any], args:
     args, kwargs = _at_home(site, module, args, kwargs)
     result = function(*args, **kwargs)
     return result if isinstance(destination, str) else _moved(result, destination, site.skip_keys, scalars=True)
+
+
+def _refuse_recomputed_dropout(model: nn.Module) -> None:
+    """In a graph, torch rewinds the current device's generator for a recomputed draw, whichever device draws."""
+    training = [module for module in model.modules() if module.training]
+    if not any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules()):
+        return
+    rates = [getattr(module, name, None) for module in training for name in _DROPOUT_RATES]
+    devices = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
+    if any(isinstance(rate, float) and rate > 0 for rate in rates) and any(each != devices[0] for each in devices):
+        raise PlacementError(
+            "A split model with dropout and gradient checkpointing would get wrong gradients from one compiled graph. "
+            "Compile each block instead, with block.compile(), or turn one of the two off."
+        )
 
 
 def _at_home(site: Site, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

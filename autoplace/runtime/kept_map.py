@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autoplace.devices import is_accelerator
+from autoplace.interop.quantised import bring_scales
 from autoplace.runtime import notes, weights
 from autoplace.runtime.methods import Method
 from autoplace.runtime.site import site_of
@@ -24,7 +25,10 @@ class KeepsMap(Method):
         # The conversion is a closure, so what it does is learned by trying it.
         single = convert(torch.empty(0, 2, 2, 2, dtype=torch.float32, device="cpu"))
         if site is None or not device_map or not is_accelerator(single.device):
-            return self.autoplace_wrapped(convert, *args, **kwargs)
+            self.autoplace_wrapped(convert, *args, **kwargs)
+            for each in module.modules():
+                bring_scales(each)
+            return module
         if set(device_map.values()) != {single.device}:
             notes.warn_of_kept_map(site, single.device)
         double = convert(torch.empty(0, dtype=torch.float64, device="cpu"))

@@ -46,7 +46,7 @@ class _RepairMode(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
         if tracing.active:
-            tracing.note_result(args, result)
+            tracing.note_result((*args, *kwargs.values()), result)
         return result
 
 

@@ -64,7 +64,7 @@ def _advice(copy: Copy, clues: Clues) -> str | None:
             f"Register it as a buffer, or move it to {target} once."
         )
     if clues.made_at:
-        return f"{_short(clues.made_at)} makes a host tensor on every call. Make it on {target}, with device=."
+        return f"{_short(clues.made_at)} makes a host tensor on every call. Give it device= where it is made."
     if copy.kind == "draw":
         return f"{place} draws with a generator on {source}. One on {target} needs no copy, but gives other values."
     if clues.left_at:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -91,11 +91,11 @@ def record_gradient(call: Call, reason: Reason, source: torch.Tensor, copy: torc
         copy.grad_fn.register_prehook(lambda gradients: None if gradients[0] is None else _publish(way_back, Clues()))
 
 
-def note_result(args: tuple[Any, ...], result: object) -> None:
+def note_result(arguments: Iterable[Any], result: object) -> None:
     """Remember the line that made a host tensor, which is often not the line that uses it."""
     if isinstance(result, torch.Tensor) and result.is_cpu and result not in _made_at:
-        inputs = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        origins = [_made_at.get(tensor) for tensor in inputs]
+        items = [item for value in arguments for item in (value if isinstance(value, (tuple, list)) else (value,))]
+        origins = [_made_at.get(item) for item in items if isinstance(item, torch.Tensor)]
         if all(origins):
             _made_at[result] = origins[0] if origins else frames.user_line()
 

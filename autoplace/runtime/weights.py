@@ -11,6 +11,7 @@ from autoplace.components import join
 from autoplace.device_map import DeviceMap, abridge, destinations, named_weights
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.interop.offloading import offloaded_weights
+from autoplace.interop.quantised import bring_scales
 from autoplace.runtime import _torch_private as private
 
 # One module's weights, each by its key, and a device for it.
@@ -84,3 +85,4 @@ def _move(module: nn.Module, targets: dict[str, torch.device]) -> None:
     devices = {id(own[key]): device for key, device in targets.items()}
     devices |= {id(gradient): device for gradient, device in gradients if gradient is not None}
     private.apply_to_own(module, lambda tensor: tensor.to(devices[id(tensor)]) if id(tensor) in devices else tensor)
+    bring_scales(module)

@@ -33,7 +33,7 @@ def block_cut(model, devices):
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, LISTS)]
     path, blocks = max(lists, key=lambda each: sum(weight.numel() for weight in each[1].parameters()))
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    later = set(names[names.index(f"{path}.{len(blocks) // 2}") :])
+    later = set(names[names.index(f"{path}.{len(blocks) // 2}".lstrip(".")) :])
     return without_split_ties(model, lambda name: devices[name.rpartition(".")[0] in later])
 
 

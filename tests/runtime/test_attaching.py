@@ -135,11 +135,14 @@ def test_replicas_run_their_own_weights(rig):
     same(replica(x), x)
 
 
-def test_lazy_and_parametrised_layers(rig):
+def test_a_parametrised_layer(rig):
     model = Pair(b=nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
     check(model, split(rig) | {"b.bias": rig.a}, rows(), device=rig.a)
-    lazy = autoplace.attach(Pair(b=nn.LazyLinear(2)), split(rig))
-    assert lazy(rows()).shape == (3, 2) and lazy.b.weight.device == rig.b
+
+
+def test_a_lazy_layer(sim):
+    lazy = autoplace.attach(Pair(b=nn.LazyLinear(2)), {"a": 0, "b": 1})
+    assert lazy(rows()).shape == (3, 2) and lazy.b.weight.device == sim.devices[1]
 
 
 def test_functional_calls_and_vmap(rig):

@@ -1,5 +1,6 @@
 """What cannot be repaired is explained."""
 
+import sys
 import traceback
 
 import pytest
@@ -40,7 +41,8 @@ def test_other_errors_pass_through_untouched(rig):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("attach_the_wrapper", [False, True])
-def test_data_parallel_around_a_split_model(rig, attach_the_wrapper):
+def test_data_parallel_around_a_split_model(rig, attach_the_wrapper, monkeypatch):
+    monkeypatch.setattr(sys.modules[nn.DataParallel.__module__], "_check_balance", lambda devices: None)
     rig.accelerators(2)
     model = placed(Pair(), split(rig))
     wrapper = nn.DataParallel(model, device_ids=[0, 1])

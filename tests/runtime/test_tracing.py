@@ -78,6 +78,11 @@ def test_it_points_at_the_line_that_makes_a_host_tensor(rig):
     assert line_at(line.split()[0]) == "positions = torch.arange(4.0)"
 
 
+def test_it_blames_no_line_for_what_comes_from_the_callers_host_input(rig):
+    model = Pair(lambda m, x: m.b(torch.cat([x, x])))
+    assert advice(traced(placed(model, {"a": "cpu", "b": rig.b}), rows())) == []
+
+
 def test_it_names_a_table_that_should_be_a_buffer(rig):
     model = Pair(lambda m, x: m.a(x) + m.table[:3])
     model.table = torch.ones(9, 4)
