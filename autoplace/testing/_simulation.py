@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -91,6 +92,7 @@ def simulate(devices: int = 2, memory: int | str | Sequence[int | str] = "32GiB"
         )
     capacities = [_to_bytes(limit) for limit in limits]
     _backend.register()
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # transformers would look for GPU binaries, and refuse the device
     return Simulation(capacities)
 
 

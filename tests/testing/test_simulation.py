@@ -7,7 +7,8 @@ import torch
 
 from autoplace import PlacementError
 from autoplace.testing import simulate
-from tests.rig import CPU
+from tests import tiny
+from tests.rig import CPU, same
 
 
 def test_the_devices_are_torchs_accelerator(sim):
@@ -81,6 +82,16 @@ def test_bad_input_changes_nothing(sim, arguments, message):
     with pytest.raises(PlacementError, match=message):
         simulate(**arguments)
     assert torch.sim.device_count() == len(sim.devices)
+
+
+def test_transformers_loads_straight_onto_a_device(sim, tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    simulate(2)
+    model = tiny.llama(layers=1)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, device_map={"": 1})
+    assert loaded.device == torch.device("sim:1")
+    same(loaded.state_dict(), model.state_dict())
 
 
 def test_another_backend_in_torchs_one_slot_is_named():
