@@ -1,0 +1,67 @@
+"""Models and steps that the integration tests share."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests import tiny
+from tests.rig import MISMATCH, on, scatter
+
+
+def split(rig, layout):
+    """One of `tiny`'s maps, on the rig's pair of devices."""
+    return {name: (rig.a, rig.b)[index] for name, index in layout.items()}
+
+
+def complete(model, device_map):
+    """The same map with no overlapping keys, as the loaders need."""
+
+    def entries(name, module, device):
+        device = device_map.get(name, device)
+        if name and not any(key.startswith(f"{name}.") for key in device_map):
+            return {name: device}
+        found = {}
+        for child_name, child in module.named_children():
+            found |= entries(f"{name}.{child_name}".lstrip("."), child, device)
+        return found
+
+    return entries("", model, None)
+
+
+def devices_of(model):
+    return {name: tensor.device for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+
+
+def twins(build):
+    model = build()
+    return model, copy.deepcopy(model)
+
+
+def lora(*targets, **options):
+    """Both matrices start random, so that the adapter changes the output and every part of it gets a gradient."""
+    return LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False, **options)
+
+
+def flux2_with_lora():
+    model = tiny.flux2().requires_grad_(False)
+    model.add_adapter(lora("to_q", "to_qkv_mlp_proj"))
+    return model
+
+
+def text_batch(rows=2):
+    ids = torch.randint(64, (rows, 6))
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def flux2_step(model, inputs):
+    model.zero_grad()
+    sample = model(**inputs).sample
+    sample.float().square().mean().backward()
+    return sample
+
+
+def fails_when_placed_by_hand(model, device_map, inputs):
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        scatter(model, device_map)(**on(device_map[""], inputs))
