@@ -38,6 +38,20 @@ def quiet_fake_errors() -> Iterator[None]:
         fake_tensor.log.setLevel(before)
 
 
+@contextlib.contextmanager
+def outside_autocast() -> Iterator[None]:
+    """Autocast frees its copies of the weights only when its outermost block ends, so leave the caller's blocks."""
+    with torch.autocast("cpu", enabled=False):
+        depth = 1
+        while torch.autocast_decrement_nesting():
+            depth += 1
+        try:
+            yield
+        finally:
+            for _ in range(depth):
+                torch.autocast_increment_nesting()
+
+
 def newest_node_number() -> int:
     """The number of the autograd node that this thread made last."""
     return int(torch._C._autograd._get_sequence_nr()) - 1

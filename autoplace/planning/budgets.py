@@ -58,7 +58,7 @@ def parse_amount(amount: object, device: torch.device) -> int:
     nbytes = None
     if isinstance(amount, numbers.Real) and not isinstance(amount, bool):
         # A fraction such as 0.9 or 31.5 was not meant as bytes.
-        if 0 <= float(amount) < _LARGEST and (float(amount).is_integer() or float(amount) > 2**10):
+        if amount < _LARGEST and not amount < 0 and (float(amount).is_integer() or float(amount) > 2**10):
             nbytes = int(float(amount))
     elif isinstance(amount, str) and (match := _SIZE.fullmatch(amount.strip().lower())):
         number, percent, prefix, binary = Fraction(match[1]), match[2], match[3], match[4]

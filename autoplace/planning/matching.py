@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -33,10 +34,10 @@ def map_for(
     resolved = {names.resolve(key): place for key, place in device_map.items() if names.concerns(key)}
     adapters = set[int]().union(*map(adapter_tensors, components.values()))
     # What peft keeps outside the model that it wraps, such as a learnt prompt, goes where the model starts.
-    for path, tensor in names.tensors.items():
-        if names.is_beside_base_model(path) and lookup(resolved, path) is None:
-            adapters.add(id(tensor))
-            resolved[path] = next(iter(resolved.values()))
+    inside = {id(tensor) for path, tensor in names.tensors.items() if not names.is_beside_base_model(path)}
+    beside = {path: x for path, x in names.tensors.items() if id(x) not in inside and lookup(resolved, path) is None}
+    resolved |= dict.fromkeys(beside, next(iter(resolved.values()), "cpu"))
+    adapters.update(map(id, beside.values()))
     _check_blocks(names, details, adapters)
     _check_sizes(names, resolved, details, adapters)
     return resolved
@@ -78,7 +79,8 @@ class _Names:
 
     def _base_path(self, name: str) -> str:
         model = self.components[name]
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+        base: Any = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        base = base.get_base_model() if hasattr(base, "get_base_model") else base
         return join(name, next((path for path, module in model.named_modules() if module is base), ""))
 
 
@@ -109,7 +111,7 @@ def _check_blocks(names: _Names, details: Details, adapters: set[int]) -> None:
         owner = next((key for key in ancestors(path) if key in blocks), None)
         if owner is not None:
             held[owner].append(tensor)
-        elif isinstance(tensor, nn.Parameter) and id(tensor) not in adapters:
+        elif isinstance(tensor, nn.Parameter) and id(tensor) not in adapters and not names.is_beside_base_model(path):
             raise refuse(f"it has no place for {path}")
     for path, block in blocks.items():
         count = parameter_count(held[path], adapters)
@@ -119,8 +121,9 @@ def _check_blocks(names: _Names, details: Details, adapters: set[int]) -> None:
 
 def _check_sizes(names: _Names, device_map: Mapping[str, Place], details: Details, adapters: set[int]) -> None:
     base, added = collections.Counter[Place | None](), collections.Counter[Place | None]()
-    for path, tensor in {id(tensor): (path, tensor) for path, tensor in names.tensors.items()}.values():
-        (added if id(tensor) in adapters else base)[lookup(device_map, path)] += stored_bytes(tensor)
+    placed = {(lookup(device_map, path), id(tensor)): tensor for path, tensor in names.tensors.items()}
+    for (where, key), tensor in placed.items():
+        (added if key in adapters else base)[where] += stored_bytes(tensor)
     for load in details.loads:
         place, planned = place_of(load.device), load.weights - load.adapters
         if load.free is None:

@@ -31,6 +31,7 @@ class Problem:
     def __init__(self, model: object, max_memory: object, example: object, no_split: object, fixed: object) -> None:
         self.components = components_of(model)
         self.units = find_units(self.components, no_split)
+        self._groups = tie_groups(self.units)
         self.budgets = read_budgets(max_memory, self._held())
         self.examples = examples_by_component(example, self.components)
         self.pins = self._pins({} if fixed is None else fixed)
@@ -45,7 +46,7 @@ class Problem:
             raise PlacementError(
                 "train=True, but no parameter requires a gradient. Add the adapters first, or give lora_rank."
             )
-        if set(self.budgets) == {CPU} and not {tie_groups(self.units)[index] for index in training} <= set(pins):
+        if set(self.budgets) == {CPU} and any(self._groups[index] not in pins for index in training):
             raise DoesNotFitError(
                 "There is no accelerator to train on. Name the ones to plan for, as in max_memory={0: '32GiB'}, "
                 f"or train on the CPU with fixed={{{self.units[training[0]].component!r}: 'cpu'}}."
@@ -73,7 +74,7 @@ class Problem:
         devices = {key: self._pinned_device(key, device) for key, device in fixed.items()}
         pins: dict[int, torch.device] = {}
         pinned_as: dict[int, str] = {}
-        for unit, group in zip(self.units, tie_groups(self.units), strict=True):
+        for unit, group in zip(self.units, self._groups, strict=True):
             if (device := lookup(devices, unit.path)) is not None:
                 first = pinned_as.setdefault(group, unit.path)
                 if pins.setdefault(group, device) != device:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from autoplace.components import placement_suspended
 from autoplace.devices import CPU, accelerator_type
 from autoplace.errors import PlacementError
 from autoplace.planning import _torch_private as private
 from autoplace.planning import checkpointing, stand_in
+from autoplace.planning.accelerator_kernels import AcceleratorKernels
 from autoplace.planning.cpu_speed import Work
 from autoplace.planning.inventory import Inventory, denoisers
 from autoplace.planning.recorder import Recorder
-from autoplace.planning.shapes_only import AcceleratorKernels, leaves, tensors_in
+from autoplace.planning.shapes_only import ShapesOnly, leaves, tensors_in
 from autoplace.planning.timeline import Timeline
 from autoplace.planning.units import Unit
 
@@ -81,36 +84,43 @@ def profile(
             if name in trained:
                 _start_training(model, inventory.settings.checkpointing)
             try:
-                inputs = _fake_inputs(example, inventory, recorder)
+                with _FakeCopies(inventory, recorder.shapes) as fakes:
+                    inputs = copy.deepcopy(example, {id(module): module for module in modules})
+                recorder.hold_inputs(fakes.made, own[0])
                 kept.append(_step(model, inputs, own, recorder, autocast, train=name in trained))
+                del fakes, inputs
             except Exception as error:
                 raise PlacementError(_explain(name or type(model).__name__, error)) from error
         return Profile(recorder.timeline(), list(recorder.order), list(recorder.live_bytes), recorder.work)
 
 
-def _fake_inputs(example: Example, inventory: Inventory, recorder: Recorder) -> Example:
-    assumed = inventory.settings.assume_dtype
-    recast = inventory.recast_dtypes
+class _FakeCopies(TorchFunctionMode):
+    """Makes `deepcopy` put fakes in place of tensors, in any kind of container. A run may write to a cache."""
 
-    def fake(tensor: Tensor) -> Tensor:
-        copy = recorder.shapes.like(tensor, assumed if tensor.dtype in recast else None)
-        return copy.requires_grad_(tensor.requires_grad)
+    def __init__(self, inventory: Inventory, shapes: ShapesOnly) -> None:
+        super().__init__()
+        self.inventory, self.shapes = inventory, shapes
+        self.made: list[Tensor] = []
 
-    return Example(*private.tree_map_only(Tensor, fake, (example.args, example.kwargs)))
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        tensor = args[0]
+        dtype = self.inventory.settings.assume_dtype if tensor.dtype in self.inventory.recast_dtypes else None
+        self.made.append(self.shapes.like(tensor, dtype).requires_grad_(tensor.requires_grad))
+        return self.made[-1]
 
 
 def _step(
     model: nn.Module, inputs: Example, own: list[int], recorder: Recorder, autocast: torch.dtype | None, train: bool
 ) -> object:
     """Returns what a training loop still holds when the optimizer steps."""
-    # The caller is taken to be where the model starts. That is known only once it has run.
-    allocations = recorder.hold_inputs(tensors_in(inputs), own[0])
     with recorder, AcceleratorKernels(), torch.set_grad_enabled(train):
         with torch.autocast("cpu", autocast, enabled=autocast is not None):
             outputs = list(leaves(model(*inputs.args, **inputs.kwargs)))
-        torch.clear_autocast_cache()
+        # The caller is taken to be where the model starts. That is known only once it has run.
         caller = next((unit for unit in recorder.order if own[0] <= unit <= own[-1]), own[0])
-        recorder.reassign(allocations, caller)
+        recorder.move_inputs(caller)
         recorder.receive(caller, outputs)
         if not train:
             return None
@@ -155,7 +165,7 @@ def _isolated(recorder: Recorder) -> Iterator[None]:
         torch.default_generator.manual_seed(0)
         stack.enter_context(placement_suspended())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(private.outside_autocast())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(private.quiet_fake_errors())
         if torch.get_default_device() != CPU:

@@ -30,6 +30,7 @@ class Recorder(private.TorchDispatchMode):
         self._outside_gradients: dict[Tensor, Tensor | None] = {}  # of leaves that no module holds
         self.stack: list[int] = []
         self._allocations: list[Allocation] = []
+        self._inputs: list[Allocation] = []
         self._live: dict[int, tuple[Allocation, weakref.ref[torch.UntypedStorage]]] = {}
         self._weights: set[int] = set()
         self._unit_of_node: dict[int, int] = {}
@@ -58,16 +59,16 @@ class Recorder(private.TorchDispatchMode):
                 self._weights.add(key)
         return tensor
 
-    def hold_inputs(self, tensors: list[Tensor], unit: int) -> list[Allocation]:
-        """Count a call's inputs on `unit`, until `reassign` says where the caller is."""
+    def hold_inputs(self, tensors: list[Tensor], unit: int) -> None:
+        """Count a call's inputs on `unit`, until `move_inputs` says where the caller is."""
         self._clock += 1
         first = len(self._allocations)
         for tensor in tensors:
             self.hold(tensor, unit)
-        return self._allocations[first:]
+        self._inputs = self._allocations[first:]
 
-    def reassign(self, allocations: list[Allocation], unit: int) -> None:
-        for allocation in allocations:
+    def move_inputs(self, unit: int) -> None:
+        for allocation in self._inputs:
             self.live_bytes[allocation.owner] -= allocation.nbytes
             self.live_bytes[unit] += allocation.nbytes
             allocation.owner = unit

@@ -7,13 +7,11 @@ tensors that do not depend on a weight keep their values, because models branch 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from autoplace.devices import CPU, is_accelerator
 from autoplace.planning import _torch_private as private
@@ -98,21 +96,19 @@ class ShapesOnly:
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         real = [tensor for tensor in inputs if not isinstance(tensor, private.FakeTensor)]
-        if any(not tensor.is_cpu for tensor in real):
-            args, kwargs = private.tree_map_only(Tensor, self._on_host, (args, kwargs))
-        elif len(real) == len(inputs):
-            if kwargs.get("generator") is None and (may_write or not private.writes_any_argument(op)):
-                return self._run_if_small(op, args, kwargs)
-        elif not private.writes_any_argument(op):
-            try:
-                return self._run_or_repeat(op, args, kwargs, inputs)
-            except private.NEEDS_VALUES:
-                # Masks and lengths decide such a result's shape. If they are known, any data will do.
-                known = [x for x in inputs if not x.is_floating_point()]
-                if not known or any(isinstance(x, private.FakeTensor) for x in known):
-                    raise
-                return self._run_on_zeros(op, args, kwargs)
-        return self._run_fake(op, args, kwargs)
+        on_host, writes = all(tensor.is_cpu for tensor in real), private.writes_any_argument(op)
+        if on_host and len(real) == len(inputs) and kwargs.get("generator") is None and (may_write or not writes):
+            return self._run_if_small(op, args, kwargs)
+        if writes or not on_host:  # given only real tensors, even a fake kernel may write to them
+            return self._run_fake(op, *private.tree_map_only(Tensor, self._as_fake, (args, kwargs)))
+        try:
+            return self._run_or_repeat(op, args, kwargs, inputs)
+        except private.NEEDS_VALUES:
+            # Masks and lengths decide such a result's shape. If they are known, any data will do.
+            known = [x for x in inputs if not x.is_floating_point()]
+            if not known or any(isinstance(x, private.FakeTensor) for x in known):
+                raise
+            return self._run_on_zeros(op, args, kwargs)
 
     def _run_fake(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op is private.GROUPED_PRODUCT:  # its fake kernel takes only bfloat16, though the real ones take more
@@ -167,38 +163,9 @@ class ShapesOnly:
             return op(*args, **kwargs)
         return op(*args, **kwargs) if _is_small(tensors_in(result)) else result
 
-    def _on_host(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.is_cpu else self.empty(tensor.shape, tensor.dtype)
+    def _as_fake(self, tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, private.FakeTensor) else self.empty(tensor.shape, tensor.dtype)
 
 
 def _is_small(tensors: list[Tensor]) -> bool:
     return all(x.layout == torch.strided for x in tensors) and sum(x.nbytes for x in tensors) <= _MOST_REAL_BYTES
-
-
-class AcceleratorKernels(TorchFunctionMode):
-    """Where the CPU would keep more for backward than an accelerator does, take the accelerator's path."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
-
-
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
-) -> Tensor:
-    """The CPU's fused kernel has no dropout."""
-    return functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
-
-
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """An accelerator keeps a mask of bytes, and the CPU one of floats."""
-    if training and 0 < p < 1 and not inplace:
-        return torch.native_dropout(input, p, True)[0]
-    return functional.dropout(input, p, training, inplace)
-
-
-_STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
-    functional.scaled_dot_product_attention: _attention,
-    functional.dropout: _dropout,
-}

@@ -31,12 +31,23 @@ def restored_afterwards(models: Iterable[nn.Module]) -> Iterator[list[nn.Module]
     saved = {module: dict(vars(module)) for model in models for module in model.modules()}
     try:
         for module, fields in saved.items():
-            vars(module).update({name: x.copy() for name, x in fields.items() if type(x) in _CONTAINERS})
+            vars(module).update({name: _copied(value) for name, value in fields.items()})
         yield list(saved)
     finally:
         for module, fields in saved.items():
             vars(module).clear()
             vars(module).update(fields)
+
+
+def _copied(value: Any, depth: int = 3) -> Any:
+    """New containers with the same contents."""
+    if type(value) not in _CONTAINERS or not depth:
+        return value
+    copy = value.copy()
+    if isinstance(copy, (dict, list)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            copy[key] = _copied(item, depth - 1)
+    return copy
 
 
 def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, recorder: Recorder) -> None:

@@ -6,7 +6,6 @@ import collections
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from autoplace.devices import CPU
 from autoplace.errors import DoesNotFitError
@@ -22,6 +21,7 @@ from autoplace.planning.remedies import explain
 from autoplace.planning.result import Plan
 from autoplace.planning.settings import Settings
 from autoplace.planning.sizes import format_size, listed
+from autoplace.planning.units import is_callable
 
 
 def best_plan(problem: Problem, settings: Settings, shell: bool = False, notes: Sequence[str] = ()) -> Plan:
@@ -52,7 +52,7 @@ def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], 
                 units[index].path,
                 parameter_count(units[index].tensors, solution.inventory.present_adapters),
                 residents[index].weights,
-                _is_callable(units[index].module),
+                is_callable(units[index].module),
             )
             for index in order
         ],
@@ -61,10 +61,6 @@ def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], 
         notes=_notes(problem, solution, trained),
     )
     return shortest_map(places, keep_components="" not in problem.components), details
-
-
-def _is_callable(module: nn.Module | None) -> bool:
-    return module is not None and type(module).forward is not nn.Module.forward
 
 
 def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimate]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -25,8 +25,7 @@ def find_units(components: Mapping[str, nn.Module], no_split: object) -> list[Un
     classes = _class_names(no_split, components)
     units: list[Unit] = []
     for name, model in components.items():
-        blocks = _blocks(model, classes)
-        units += (unit for unit in _walk(name, name, model, blocks, root=True) if unit.tensors)
+        units += _walk(name, name, model, _blocks(model, classes))
     for unit in units:
         if any(map(nn.parameter.is_lazy, unit.tensors)):
             raise PlacementError(f"{unit.path or 'The model'} is lazy and has no size yet. Call the model once first.")
@@ -101,15 +100,21 @@ def _is_stack(module: nn.Module) -> bool:
     return any(next(member.children(), None) is not None for member in _repeated_members(module))
 
 
-def _walk(component: str, path: str, module: nn.Module, blocks: set[nn.Module], root: bool = False) -> Iterator[Unit]:
+def _walk(component: str, path: str, module: nn.Module, blocks: set[nn.Module]) -> list[Unit]:
     own, children = list(own_tensors(module)), private.children(module)
     # A layer with both weights and parts, such as attention, computes with them together. So does an adapter's wrapper.
-    is_layer = bool(own) and not root and not any(inner in blocks for inner in module.modules())
+    is_layer = bool(own) and path != component and not any(inner in blocks for inner in module.modules())
     wraps_layer = hasattr(type(module), "adapter_layer_names") or "parametrizations" in children
-    if module in blocks or not children or is_layer or wraps_layer:
-        yield Unit(component, path, module, [*module.parameters(), *module.buffers()])
-        return
-    for name, tensor in own:
-        yield Unit(component, join(path, name), None, [tensor])
-    for name, child in children.items():
-        yield from _walk(component, join(path, name), child, blocks)
+    if children and module not in blocks and not is_layer and not wraps_layer:
+        parts = [Unit(component, join(path, name), None, [tensor]) for name, tensor in own]
+        parts += (
+            unit for name, child in children.items() for unit in _walk(component, join(path, name), child, blocks)
+        )
+        if len(parts) != 1 or path == component or not is_callable(module):
+            return parts
+    tensors = [*module.parameters(), *module.buffers()]
+    return [Unit(component, path, module, tensors)] if tensors else []
+
+
+def is_callable(module: nn.Module | None) -> bool:
+    return module is not None and type(module).forward is not nn.Module.forward

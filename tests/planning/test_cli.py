@@ -1,0 +1,191 @@
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+import autoplace
+from autoplace.cli import main
+from tests import tiny
+from tests.planning.support import ROOMY, total
+
+MEMORY = ("--memory", "1GiB,1GiB")
+TOY = (*MEMORY, "--sequence-length", "8", "--resolution", "32x16")
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pipeline")
+    tiny.flux2_pipeline().save_pretrained(folder)
+    for weights in folder.rglob("*.safetensors"):
+        weights.unlink()
+    return folder
+
+
+@pytest.fixture
+def llama(tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "llama")
+    (tmp_path / "llama" / "model.safetensors").unlink()
+    return tmp_path / "llama"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            code = main(["plan", *map(str, arguments)])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def change_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_a_pipelines_plan_is_saved_shown_and_accepted(run, pipeline, tmp_path, sim):
+    training = ("--train", "--lora-rank", 4, "--checkpointing", "--assume-dtype", "fp8", "--cpu", "text_encoder")
+    outputs = ("-o", tmp_path / "plan.json", "--html", tmp_path / "plan.html")
+    code, out, _ = run(pipeline, *TOY, *training, *outputs, "--dtype", "fp32")
+    plan = autoplace.Plan.load(tmp_path / "plan.json")
+    assert (code, out) == (0, f"{plan}\n")
+    assert "text_encoder on the CPU: about" in out
+    assert "gradient checkpointing" in " ".join(out.split())
+    assert "not counted" not in out
+    assert plan._repr_html_() in (tmp_path / "plan.html").read_text()
+    pipe = tiny.flux2_pipeline()
+    pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    pipe.vae.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    autoplace.attach(pipe, plan)
+    assert {weight.device for weight in pipe.transformer.parameters()} == set(sim.devices[:2])
+
+
+def test_json_is_the_plan_that_python_makes(run, llama):
+    code, out, _ = run(llama, *MEMORY, "--json", "--train", "--batch-size", 2, "--sequence-length", 16)
+    ids = torch.ones(2, 16, dtype=torch.long)
+    example = {"input_ids": ids, "labels": ids, "use_cache": False}
+    want = autoplace.plan(tiny.llama(), ROOMY, example=example, train=True)
+    assert (code, json.loads(out)["device_map"]) == (0, want.device_map)
+    assert sum(device["activations"] for device in json.loads(out)["devices"]) == total(want, "activations")
+
+
+def test_other_models_say_that_activations_are_not_counted(run, tmp_path):
+    transformers.BertConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    code, out, _ = run(tmp_path / "config.json", "--memory", "2=1GB,1GB,cpu=1GB")
+    assert code == 0
+    assert "Activations are not counted" in out
+    assert "sim:3" in out
+
+
+def test_a_hub_id_fetches_configs_only(run, pipeline, monkeypatch):
+    asked = []
+
+    def download(name, filename, revision):
+        asked.append((name, filename, revision))
+        return pipeline / filename
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert run("maker/model", *TOY, "--revision", "v2")[0] == 0
+    names = ["model_index.json", "text_encoder/config.json", "transformer/config.json", "vae/config.json"]
+    assert asked == [("maker/model", name, "v2") for name in names]
+
+
+def test_an_unreachable_hub(run, monkeypatch):
+    def download(name, filename, revision):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    code, _, err = run("maker/model", *MEMORY)
+    assert code == 4
+    assert "not a folder here" in err
+
+
+OWN_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path({marker!r}).touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class Own(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_trusted(run, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (tmp_path / "modules").mkdir()
+    marker = tmp_path / "ran"
+    (llama / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    change_config(llama, model_type="own", architectures=["Own"], auto_map=classes)
+    code, _, err = run(llama, *TOY)
+    assert (code, marker.exists()) == (4, False)
+    assert "--trust-remote-code" in err
+    code, out, _ = run(llama, *TOY, "--trust-remote-code")
+    assert (code, marker.exists()) == (0, True)
+    assert "Plan for Own" in out
+
+
+def test_kernels_that_a_config_names_are_not_loaded(run, llama):
+    change_config(llama, attn_implementation="maker/kernel", _attn_implementation="maker/kernel")
+    assert run(llama, *TOY)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "want", "cause"),
+    [
+        (["--memory", "lots"], 2, "not an amount of memory"),
+        (["--memory", "31,5GiB"], 2, "31 has no unit"),
+        ([*MEMORY, "--checkpointing"], 2, "Add --train"),
+        ([*MEMORY, "--train", "--optimizer", "lion"], 2, "adamw8bit"),
+        ([*MEMORY, "--assume-dtype", "fp7"], 2, "bf16"),
+        ([*MEMORY, "--cpu", "encoder"], 2, "lm_head"),
+        (["--memory", "100KiB", "--sequence-length", "1"], 3, "Add --assume-dtype bf16"),
+        ([*MEMORY, "-o", "absent/plan.json"], 5, "folder does not exist"),
+    ],
+)
+def test_failures_have_their_own_codes_and_no_traceback(run, llama, arguments, want, cause):
+    code, out, err = run(llama, *arguments)
+    assert (code, out) == (want, "")
+    assert cause in err
+    assert "Traceback" not in err
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "has no config.json"),
+        ("{", "cannot be read as JSON"),
+        ("[]", "not a config"),
+        ('{"_class_name": "logging"}', "diffusers has no model 'logging'"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "cannot be built"),
+    ],
+)
+def test_unusable_configs(run, tmp_path, content, cause):
+    if content:
+        (tmp_path / "config.json").write_text(content)
+    code, _, err = run(tmp_path, *MEMORY)
+    assert code == 4
+    assert cause in err
+
+
+def test_a_failure_leaves_the_output_file_and_can_be_json_or_a_traceback(run, llama, tmp_path):
+    (tmp_path / "plan.json").write_text("earlier")
+    code, out, err = run(llama, "--memory", "1KiB", "--json", "--debug", "-o", tmp_path / "plan.json")
+    assert (code, json.loads(out)["error"]) == (3, "does_not_fit")
+    assert "Traceback" in err
+    assert (tmp_path / "plan.json").read_text() == "earlier"
+
+
+def test_the_module_runs_as_a_command(pytestconfig):
+    command = [sys.executable, "-m", "autoplace", "plan", "--help"]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True)
+    assert "3 does not fit" in result.stdout

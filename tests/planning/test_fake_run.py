@@ -1,0 +1,135 @@
+"""The run on fake tensors copes with real code, and leaves no trace."""
+
+import contextlib
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import autoplace
+from tests import tiny
+from tests.planning.support import ROOMY, labelled_tokens, mlp, total
+from tests.rig import on, same
+
+
+class Stateful(nn.Module):
+    def __init__(self, fail=None):
+        super().__init__()
+        self.layer, self.norm, self.fail = nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=None), fail
+        self.calls, self.history, self.table = 0, {"outputs": []}, torch.zeros(8)
+        self.hidden = [torch.ones(8, requires_grad=True), torch.zeros(8)]
+
+    def forward(self, x, generator=None):
+        self.calls += 1
+        self.table += 1
+        self.hidden[1].add_(1)
+        x.mul_(random.random() + np.random.rand())
+        self.last = self.norm(self.layer(x + torch.randn(8) + torch.randn(8, generator=generator))) * self.hidden[0]
+        self.history["outputs"].append(self.last)
+        if self.fail:
+            raise self.fail
+        return self.last
+
+
+def state_of(model, *others):
+    tensors = [*model.state_dict().values(), model.table, *model.hidden, model.layer.weight.grad, *others]
+    return (
+        [x.tolist() for x in (*tensors, torch.get_rng_state())],
+        [id(x) for x in (*model.parameters(), *model.buffers(), model.layer.weight.grad)],
+        [(sorted(vars(x)), x.training, len(x._forward_hooks), len(x._forward_pre_hooks)) for x in model.modules()],
+        [x.requires_grad for x in model.parameters()],
+        (model.calls, copy.deepcopy(model.history), model.hidden[0].grad),
+        (random.getstate(), np.random.get_state()[2], torch.is_grad_enabled()),
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "assume_dtype": torch.float8_e4m3fn}])
+@pytest.mark.parametrize(
+    ("fail", "raised"),
+    [(None, None), (ValueError("no"), autoplace.PlacementError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_the_model_its_inputs_and_random_state_stay_as_they_were(options, fail, raised):
+    model, x, generator = Stateful(fail).eval(), torch.ones(4, 8), torch.Generator()
+    model.layer.weight.grad = torch.ones(8, 8)
+    before = state_of(model, x, generator.get_state())
+    with pytest.raises(raised) if raised else contextlib.nullcontext():
+        autoplace.plan(model, ROOMY, example=(x, generator), train=True, **options)
+    assert state_of(model, x, generator.get_state()) == before
+    assert type(torch.ones(2**21) + 1) is torch.Tensor
+
+
+def test_a_cache_in_the_example_is_counted_but_not_written():
+    model, ids = tiny.llama(), torch.randint(64, (1, 200))
+    with torch.no_grad():
+        cache = model(ids).past_key_values
+    plan = autoplace.plan(model, ROOMY, example={"input_ids": ids[:, :1], "past_key_values": cache})
+    assert cache.get_seq_length() == 200
+    assert total(plan, "activations") > 4 * 2 * cache.layers[0].keys.nbytes
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")])
+def test_the_callers_modes_do_not_change_the_plan(mode):
+    model, inputs = tiny.llama(), labelled_tokens()
+    want = autoplace.plan(model, ROOMY, example=inputs, train=True)
+    with mode():
+        assert autoplace.plan(model, ROOMY, example=inputs, train=True) == want
+
+
+def test_a_meta_model_gets_the_same_plan_as_a_real_one():
+    inputs = tiny.flux2_inputs()
+    with torch.device("meta"):
+        empty = tiny.flux2()
+    want = autoplace.plan(tiny.flux2(), ROOMY, example=inputs, train=True)
+    assert autoplace.plan(empty, ROOMY, example=on("meta", inputs), train=True) == want
+
+
+def test_nothing_of_the_models_size_is_allocated():
+    with torch.device("meta"):
+        model, inputs = mlp(4, 2**20), torch.empty(2**18, 2**20)
+    plan = autoplace.plan(model, dict.fromkeys(range(2), 2**50), example=inputs, train=True)
+    assert total(plan, "weights") == 2**44
+
+
+def test_an_attached_model_can_be_planned_again(rig):
+    model, inputs = tiny.llama(), labelled_tokens()
+    want, result = autoplace.plan(model, ROOMY, example=inputs, train=True), model(**inputs).logits
+    autoplace.attach(model, {"": rig.a, "lm_head": rig.b})
+    with rig.watch() as seen:
+        assert autoplace.plan(model, ROOMY, example=inputs, train=True) == want
+    assert seen.peak_bytes[rig.b] == rig.used(rig.b)
+    same(model(**on(rig.a, inputs)).logits, result)
+
+
+def test_a_compiled_model_is_planned_without_compiling():
+    def refuse(graph, inputs):
+        raise AssertionError("compiled")
+
+    plan = autoplace.plan(torch.compile(mlp(), backend=refuse), ROOMY, example=torch.ones(2, 32))
+    assert total(plan, "activations") > 0
+
+
+class Selects(nn.Linear):
+    def forward(self, x, lengths, by_value=False):
+        x = super().forward(x[:, : int(lengths.max())])
+        return x[x > 0] if by_value else x[lengths > 1]
+
+
+def test_masks_and_lengths_keep_their_values():
+    def activations(*lengths):
+        example = torch.ones(2, 100, 8), torch.tensor(lengths)
+        return total(autoplace.plan(Selects(8, 800), {0: "1GiB"}, example=example), "activations")
+
+    assert activations(1, 10) < activations(10, 10) < activations(10, 100)
+
+
+def test_shapes_that_depend_on_weights_get_a_clear_error():
+    with pytest.raises(autoplace.PlacementError, match=r"needs the values.*without example"):
+        autoplace.plan(Selects(8, 8), ROOMY, example=(torch.ones(2, 4, 8), torch.tensor([4, 4]), True))
+
+
+def test_a_wrong_example_gets_the_models_own_error():
+    with pytest.raises(autoplace.PlacementError, match=r"could not run the example: TypeError.*'picture'"):
+        autoplace.plan(mlp(), ROOMY, example={"picture": torch.ones(2, 32)})

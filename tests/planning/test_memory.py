@@ -1,0 +1,177 @@
+"""Predictions against the bytes that simulated devices really hold."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import autoplace
+from autoplace.testing import simulate
+from benchmarks.planner_training import Job, measured_peaks, train
+from tests import tiny
+from tests.planning.support import ROOMY, document, labelled_tokens, mlp, nbytes, total
+
+FP8 = torch.float8_e4m3fn
+LORA = Job("FLUX.2", lora=True, checkpointing=False)
+
+
+def toy(family, checkpointing=False):
+    if family == "llama":
+        model, inputs = tiny.llama(), labelled_tokens(length=32) | {"use_cache": False}
+        enable = model.activation_checkpointing_enable
+    else:
+        model, inputs = tiny.flux2(), tiny.flux2_inputs()
+        enable = model.enable_gradient_checkpointing
+    if checkpointing:
+        enable()
+    return model, inputs
+
+
+def assert_predicts(plan, model, inputs, run=train):
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    measured = measured_peaks(simulate(2), model, plan, tensors, lambda model, moved: run(model, inputs | moved))
+    for device, peak in measured.items():
+        assert 0.98 <= plan.peak_bytes[device] / peak <= 1.10
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", ["flux2", "llama"])
+def test_training_peak(sim, family, lora, checkpointing):
+    model, inputs = toy(family, checkpointing)
+    plan = autoplace.plan(model, ROOMY, example=inputs, train=True, lora_rank=8 if lora else None)
+    model = LORA.with_adapters(model) if lora else model
+    assert document(plan)["trainable"] == sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    assert_predicts(plan, model, inputs)
+
+
+def test_inference_peak_with_a_cache(sim):
+    model, inputs = tiny.llama(), {"input_ids": torch.randint(64, (4, 64))}
+    plan = autoplace.plan(model, ROOMY, example=inputs)
+    assert_predicts(plan, model, inputs, torch.no_grad()(lambda model, inputs: model(**inputs)))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_peak_under_autocast(sim, checkpointing):
+    model, inputs = toy("flux2", checkpointing)
+    model = LORA.with_adapters(model)
+    with torch.autocast("sim", torch.bfloat16):
+        plan = autoplace.plan(model, ROOMY, example=inputs, train=True)
+    assert plan.peak_bytes != autoplace.plan(model, ROOMY, example=inputs, train=True).peak_bytes
+    model.forward = torch.autocast("sim", torch.bfloat16)(model.forward)
+    assert_predicts(plan, model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "per_parameter"), [("adamw", 8), ("sgd", 0), ("AdamW-8bit", 2 + 8 / 256), (12, 12), (0.5, 0.5)]
+)
+def test_optimizer_state(optimizer, per_parameter):
+    model = mlp(width=64)
+    model[0].requires_grad_(False)
+    plan = autoplace.plan(model, ROOMY, train=True, optimizer=optimizer)
+    assert total(plan, "gradients") == 3 * 64 * 64 * 4
+    assert total(plan, "optimizer") == 3 * 64 * 64 * per_parameter
+    assert total(plan, "activations") == 0
+    assert "Activations are not counted" in str(plan)
+
+
+def test_activations_move_the_cut():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(6)))
+    model[0].append(nn.Sequential(*(nn.Tanh() for _ in range(4))))
+    assert autoplace.plan(model, ROOMY, train=True).split_spec.keys() == {"3"}
+    assert autoplace.plan(model, ROOMY, train=True, example=torch.ones(4096, 32)).split_spec.keys() < {"1", "2"}
+
+
+def test_attention_takes_linear_memory_even_with_dropout():
+    def activations(length):
+        layer = nn.TransformerEncoderLayer(32, 4, 32, dropout=0.1, batch_first=True)
+        return total(autoplace.plan(layer, {0: "1GiB"}, example=torch.ones(1, length, 32), train=True), "activations")
+
+    assert activations(2048) < 2.2 * activations(1024)
+
+
+def test_a_wide_assumed_type_equals_casting_the_model():
+    inputs = tiny.flux2_inputs()
+    assumed = autoplace.plan(tiny.flux2(), ROOMY, example=inputs, assume_dtype=torch.bfloat16)
+    cast = autoplace.plan(tiny.flux2().bfloat16(), ROOMY, example={k: x.bfloat16() for k, x in inputs.items()})
+    assert assumed.peak_bytes == cast.peak_bytes
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_layerwise_casting_is_predicted_before_and_after_it_is_enabled(sim, checkpointing):
+    model, inputs = toy("flux2", checkpointing)
+    assumed = autoplace.plan(model, ROOMY, example=inputs, train=True, lora_rank=8, assume_dtype=FP8)
+    model = LORA.with_adapters(model)
+    model.enable_layerwise_casting(FP8, torch.float32)
+    plan = autoplace.plan(model, ROOMY, example=inputs, train=True)
+    assert total(assumed, "weights") == total(plan, "weights") == nbytes(model)
+    assert assumed.peak_bytes == plan.peak_bytes
+    assert ("together with 8-bit weights" in " ".join(str(plan).split())) != checkpointing
+    assert_predicts(plan, model, inputs)
+
+
+def test_trainable_fp8_is_refused():
+    model = tiny.flux2()
+    model.enable_layerwise_casting(FP8, torch.float32)
+    with pytest.raises(autoplace.PlacementError, match="add adapters before"):
+        autoplace.plan(model, ROOMY, train=True)
+
+
+def test_lora_rank_is_refused_when_there_are_adapters():
+    with pytest.raises(autoplace.PlacementError, match="Leave lora_rank out"):
+        autoplace.plan(LORA.with_adapters(tiny.llama()), ROOMY, train=True, lora_rank=4)
+
+
+def with_torchao(model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    return model
+
+
+def with_quanto(model):
+    quanto = pytest.importorskip("optimum.quanto")
+    quanto.quantize(model, weights=quanto.qint8)
+    quanto.freeze(model)
+    return model.requires_grad_(False)
+
+
+def with_bitsandbytes(model, layer, **options):
+    kind = getattr(pytest.importorskip("bitsandbytes").nn, layer)
+    return nn.Sequential(*(kind(x.in_features, x.out_features, bias=False, **options) for x in model))
+
+
+WIDTH = 256
+SQUARE = WIDTH * WIDTH
+BITSANDBYTES = [
+    functools.partial(with_bitsandbytes, layer="Linear8bitLt", has_fp16_weights=False),
+    functools.partial(with_bitsandbytes, layer="Linear4bit", compress_statistics=False),
+    functools.partial(with_bitsandbytes, layer="Linear4bit", compress_statistics=True),
+]
+
+
+@pytest.mark.parametrize(
+    ("quantise", "layer_bytes"),
+    [(with_torchao, SQUARE + 5 * WIDTH), (with_quanto, SQUARE + 4 * WIDTH + 8)],
+    ids=["torchao", "quanto"],
+)
+def test_wrapped_weights_count_their_data_and_scales(quantise, layer_bytes):
+    assert total(autoplace.plan(quantise(mlp(2, WIDTH)), ROOMY), "weights") == 2 * layer_bytes
+
+
+@pytest.mark.parametrize("quantise", BITSANDBYTES, ids=["int8", "4bit", "4bit-compressed"])
+def test_bitsandbytes_weights_count_as_packed_even_before_they_are(quantise):
+    model, options = quantise(mlp(2, WIDTH)), {"example": torch.ones(4, WIDTH), "train": True, "lora_rank": 2}
+    before = autoplace.plan(model, ROOMY, **options)
+    model.to("cpu")  # packs them
+    assert autoplace.plan(model, ROOMY, **options).peak_bytes == before.peak_bytes
+    stored = sum(x.nbytes for name, x in model.state_dict().items() if "quant_state" not in name and x.dim())
+    assert total(autoplace.plan(model, ROOMY), "weights") == pytest.approx(stored, abs=8)
+
+
+@pytest.mark.filterwarnings("ignore:TorchaoLoraLinear")
+@pytest.mark.parametrize("quantise", [with_torchao, with_quanto])
+def test_training_peak_with_quantised_weights(sim, quantise):
+    model, inputs = toy("flux2")
+    model = LORA.with_adapters(quantise(model.requires_grad_(False)))
+    assert_predicts(autoplace.plan(model, ROOMY, example=inputs, train=True), model, inputs)

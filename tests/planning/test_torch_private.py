@@ -1,0 +1,125 @@
+"""Each of these fails when torch changes a private API that the planner uses."""
+
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from autoplace.planning import _torch_private as private
+from autoplace.planning.shapes_only import ShapesOnly
+
+aten = torch.ops.aten
+
+
+class Operators(private.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append((op, private.running_node_number()))
+        return op(*args, **(kwargs or {}))
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_fake_is_a_host_tensor_whose_views_share_one_storage_object():
+    fake = ShapesOnly().empty((2**20, 2**20), torch.float32)
+    assert isinstance(fake, private.FakeTensor)
+    assert fake.is_cpu
+    assert fake.t().untyped_storage() is fake.untyped_storage()
+    assert fake.untyped_storage().nbytes() == 2**42
+
+
+@pytest.mark.parametrize("read", [lambda x: x.sum().item(), torch.nonzero])
+def test_reading_a_fakes_values_raises(read):
+    with pytest.raises(private.NEEDS_VALUES) as error:
+        read(ShapesOnly().empty((3,), torch.float32))
+    assert error.value.func.namespace == "aten"
+
+
+def test_fake_errors_are_not_logged():
+    logger = logging.getLogger(private.FakeTensor.__module__)
+    with private.quiet_fake_errors():
+        assert not logger.isEnabledFor(logging.ERROR)
+    assert logger.isEnabledFor(logging.ERROR)
+
+
+def test_attention_on_fakes_is_fused():
+    query = ShapesOnly().empty((1, 2, 8, 4), torch.float32)
+    with Operators() as mode:
+        nn.functional.scaled_dot_product_attention(query, query, query)
+    assert private.HOST_ATTENTION in [op.overloadpacket for op, _ in mode.seen]
+
+
+@pytest.mark.parametrize(
+    "shapes", [((8, 4), (2, 4, 12)), ((2, 8, 4), (4, 8)), ((4, 8), (8, 12)), ((2, 8, 4), (2, 4, 12))]
+)
+def test_the_grouped_products_shape(shapes):
+    left, right = map(torch.ones, shapes)
+    offsets = None if left.dim() == right.dim() == 3 else torch.tensor([4, 8], dtype=torch.int32)
+    run = ShapesOnly()
+    fakes = [run.empty(shape, torch.float32) for shape in shapes]
+    got = run.run(private.GROUPED_PRODUCT, (*fakes, offsets), {}, fakes, may_write=True)
+    assert got.shape == private.GROUPED_PRODUCT(left, right, offsets).shape
+
+
+def test_backward_knows_which_forward_operator_it_serves():
+    result = torch.ones((), requires_grad=True).sin()
+    number = private.newest_node_number()
+    with Operators() as mode:
+        private.run_backward(result)
+    assert (aten.cos.default, number) in mode.seen
+    assert private.running_node_number() is None
+
+
+def test_function_modes_see_recomputation_unless_switched_off():
+    x = torch.ones((), requires_grad=True)
+    with Functions() as mode:
+        private.run_backward(checkpoint(torch.sin, x, use_reentrant=False))
+        with private.without_function_modes():
+            torch.sin(x)
+    assert mode.seen.count(torch.sin) == 2
+    assert x.grad == x.cos()
+
+
+def test_an_inner_autocast_can_be_made_the_outermost():
+    with torch.autocast("cpu"):
+        with private.outside_autocast():
+            assert not torch.is_autocast_enabled("cpu")
+            assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+        assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (2, 1)
+
+
+def test_schemas_say_what_is_written():
+    ops = aten.add.Tensor, aten.add_.Tensor, aten.add.out, aten.view.default
+    assert list(map(private.writes_first_argument, ops)) == [False, True, False, False]
+    assert list(map(private.writes_any_argument, ops)) == [False, True, True, False]
+
+
+def test_module_slots():
+    layer, plain = nn.Linear(1, 1), torch.ones(1, 1)
+    private.parameter_slots(layer)["weight"] = plain
+    assert layer.weight is plain
+    assert list(private.children(nn.Sequential(layer, layer))) == ["0", "1"]
+
+
+def test_wrapper_subclasses_list_their_data():
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    assert private.inner_tensors(nested)[0].tolist() == [1] * 5
+    assert private.inner_tensors(torch.ones(1)) is None
+
+
+def test_tree_map():
+    assert private.tree_map_only(int, str, ([1], {"a": 2.0})) == (["1"], {"a": 2.0})
