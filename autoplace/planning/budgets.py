@@ -26,7 +26,11 @@ class Budget(NamedTuple):
 def read_budgets(max_memory: object, held: Mapping[torch.device, int]) -> dict[torch.device, Budget]:
     """Budgets in the order in which to fill them. `held` is what the model's weights take up at present."""
     if max_memory is None:
-        return {device: _measure(device, held.get(device, 0)) for device in own_devices() or [CPU]}
+        measured = {device: _measure(device, held.get(device, 0)) for device in own_devices() or [CPU]}
+        if rank_variable("WORLD_SIZE", default=1) > 1:
+            # DistributedDataParallel needs every rank to cut at the same place. Equal budgets do, whatever their size.
+            return dict.fromkeys(measured, min(measured.values()))
+        return measured
     if isinstance(max_memory, (str, numbers.Real)) and own_devices():
         max_memory = dict.fromkeys(own_devices(), max_memory)
     if not isinstance(max_memory, Mapping) or not max_memory:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from html import escape
 
 from autoplace.planning import wording
-from autoplace.planning.maps import lookup
+from autoplace.planning.maps import ancestors, lookup
 from autoplace.planning.records import KINDS, Block, Details, DeviceLoad, Place, place_of
 from autoplace.planning.sizes import format_size
 
@@ -26,10 +26,11 @@ _STYLE = """<style>
 .autoplace .ap-optimizer{background:#e69f00}
 .autoplace .ap-activations{background:#009e73}
 .autoplace .ap-free{background:#8883}
-.autoplace .ap-blocks{display:flex;flex-wrap:wrap;align-items:center;gap:4px 3px;margin-top:10px}
+.autoplace .ap-blocks,.autoplace .ap-list{display:flex;flex-wrap:wrap;align-items:center;gap:4px 3px}
+.autoplace .ap-blocks{margin-top:10px}
 .autoplace .ap-blocks span{font:12px/1.7 ui-monospace,monospace;padding:0 5px;border-radius:3px}
 .autoplace .ap-block{border:1px solid #0072b288;background:#0072b21c}
-.autoplace .ap-blocks .ap-list{padding:0 2px 0 6px}
+.autoplace .ap-list{width:100%}
 .autoplace .ap-cut{border-top:2px dashed #d55e00;margin:14px 0 0;padding-top:2px;font-size:12px}
 .autoplace .ap-note{opacity:.8}
 </style>"""
@@ -66,7 +67,8 @@ def _plan(device_map: Mapping[str, Place], details: Details) -> Iterable[str]:
         if blocks and earlier and place != "cpu":
             yield f'<div class="ap-cut">cut before {escape(blocks[0].path)}</div>'
         earlier = earlier or bool(blocks)
-        yield f'<div class="ap-device">{_memory(load)}<div class="ap-blocks">{"".join(_chips(blocks))}</div></div>'
+        chips = "".join(_chips(_parts(device_map, blocks)))
+        yield f'<div class="ap-device">{_memory(load)}<div class="ap-blocks">{chips}</div></div>'
     for note in wording.notes(details):
         yield f'<p class="ap-note">{escape(note)}</p>'
 
@@ -87,19 +89,29 @@ def _memory(load: DeviceLoad) -> str:
     )
 
 
-def _chips(blocks: list[Block]) -> Iterable[str]:
-    """One chip for each block. The members of a list follow its name, and show only their number."""
+def _parts(device_map: Mapping[str, Place], blocks: list[Block]) -> dict[str, int]:
+    """The bytes under each key of the map. A key that is a list of blocks, or the whole model, is opened."""
+    parts: dict[str, int] = {}
+    for block in blocks:
+        key = next(key for key in ancestors(block.path) if key in device_map)
+        name = block.path if key in ("", _list_name(block.path)) else key
+        parts[name] = parts.get(name, 0) + block.nbytes
+    return parts
 
-    def list_name(block: Block) -> str:
-        parent, _, last = block.path.rpartition(".")
-        return parent if last.isdecimal() else ""
 
-    for name, members in itertools.groupby(blocks, list_name):
-        if name:
-            yield f'<span class="ap-list">{escape(name)}</span>'
-        for block in members:
-            label = block.path.rpartition(".")[2] if name else block.path or "(everything)"
-            yield _chip(label, f"{block.path}: {format_size(block.nbytes)} of weights")
+def _list_name(path: str) -> str:
+    parent, _, last = path.rpartition(".")
+    return parent if last.isdecimal() else ""
+
+
+def _chips(parts: Mapping[str, int]) -> Iterable[str]:
+    """The members of a list follow its name, and show only their number."""
+    for name, paths in itertools.groupby(parts, _list_name):
+        chips = "".join(
+            _chip(path.rpartition(".")[2] if name else path or "(everything)", f"{path}: {format_size(parts[path])}")
+            for path in paths
+        )
+        yield f'<div class="ap-list"><span>{escape(name)}</span>{chips}</div>' if name else chips
 
 
 def _chip(label: str, tip: str) -> str:

@@ -24,26 +24,29 @@ def partition(count: int, budgets: Sequence[int], costs: Costs) -> Partition:
     Costs need not grow with the number of items, and a device may take none.
     """
 
+    sizes = [max(budget, 0.5) for budget in budgets]
+
     def steps(reached: Floats) -> Iterator[tuple[int, int, Floats, Floats]]:
         for start in range(count + 1):
-            for device, budget in enumerate(budgets):
+            for device in range(len(budgets)):
                 if np.isfinite(reached[device, start]):
-                    need, received = costs(device, start)
-                    yield device, start, need / max(budget, 0.5), received
+                    yield device, start, *costs(device, start)
 
     fullest = _table(len(budgets), count)
-    for device, start, shares, _ in steps(fullest):
+    for device, start, need, _ in steps(fullest):
         after = fullest[device + 1, start:]
-        np.minimum(after, np.maximum(shares, fullest[device, start]), out=after)
+        np.minimum(after, np.maximum(need / sizes[device], fullest[device, start]), out=after)
     limit = fullest[-1, -1]
 
     traffic, spread = _table(len(budgets), count), _table(len(budgets), count)
     came_from = np.zeros(traffic.shape, dtype=np.int64)
-    for device, start, shares, received in steps(traffic):
+    for device, start, need, received in steps(traffic):
         after_cut = (device + 1, slice(start, None))
-        new_traffic, new_spread = traffic[device, start] + received, spread[device, start] + shares**2
+        new_traffic = traffic[device, start] + received
+        # Relative sizes, so that equal budgets round alike and give one cut whatever they are.
+        new_spread = spread[device, start] + (need * (max(sizes) / sizes[device])) ** 2
         ties = (new_traffic == traffic[after_cut]) & (new_spread <= spread[after_cut])
-        better = (shares <= limit) & ((new_traffic < traffic[after_cut]) | ties)
+        better = (need / sizes[device] <= limit) & ((new_traffic < traffic[after_cut]) | ties)
         traffic[after_cut][better], spread[after_cut][better] = new_traffic[better], new_spread[better]
         came_from[after_cut][better] = start
 

@@ -81,6 +81,16 @@ def test_each_rank_plans_over_its_share_of_the_node(monkeypatch, rank, ranks, wa
     assert list(budgets({3: 9})) == [3]
 
 
+def test_ranks_cut_at_the_same_place_whatever_their_free_memory(monkeypatch):
+    """DistributedDataParallel groups gradients by device, and aborts if the ranks' groups differ."""
+    simulate(4, [10**8, 3 * 10**8, 4 * 10**8, 2 * 10**8])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert list(autoplace.plan(mlp(8)).split_spec) == ["4"]
+
+
 def test_more_ranks_than_devices(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "5")
