@@ -132,13 +132,17 @@ def serve_torch_accelerator(backend: ModuleType) -> None:
 def replay_draws_in_compiled_graphs(name: str, backend: ModuleType) -> None:
     """A compiled checkpoint rewinds a random stream, by a table of vendors. On CUDA it is the current device's."""
 
+    def is_ours(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        device = kwargs.get("device") or next((x.device for x in args if isinstance(x, torch.Tensor)), "cpu")
+        return torch.device(device).type == name
+
     def save(op: Kernel, *args: Any, **kwargs: Any) -> Any:
-        if rng_prims.get_device(args, kwargs) != name:
+        if not is_ours(args, kwargs):
             return others_save(op, *args, **kwargs)
         return backend.get_rng_state(), op(*args, **kwargs)
 
     def replay(state: torch.Tensor, op: Kernel, *args: Any, **kwargs: Any) -> Any:
-        if rng_prims.get_device(args, kwargs) != name:
+        if not is_ours(args, kwargs):
             return others_replay(state, op, *args, **kwargs)
         now = backend.get_rng_state()
         backend.set_rng_state(state)

@@ -60,13 +60,13 @@ def test_a_resize_is_charged_and_keeps_the_values(sim):
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.Mish()])
-def test_an_activations_backward_makes_no_temporaries(rig, activation):
-    x = torch.ones(1024, device=rig.b, requires_grad=True)
+def test_an_activations_backward_makes_no_temporaries(sim, activation):
+    x = torch.ones(1024, device="sim:1", requires_grad=True)
     output = activation(x)
-    before = rig.used(rig.b)
-    with rig.watch() as seen:
-        torch.autograd.grad(output, x, x)
-    assert seen.peak_bytes[rig.b] == before + x.nbytes
+    sim.reset()
+    before = sim.used_bytes[x.device]
+    torch.autograd.grad(output, x, x)
+    assert sim.peak_bytes[x.device] == before + x.nbytes
 
 
 def test_torch_accelerator_reports_the_memory(sim):
