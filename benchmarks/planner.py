@@ -113,7 +113,7 @@ def trains(job, placement, budget):
 
 def time_flux2(times):
     """Run in a fresh process, so that no cache is warm and the peak memory is this plan's."""
-    quiet()
+    prepare()
     model = on_meta(flux2, times)
     model.enable_gradient_checkpointing()
     example = examples_for({"": model}, Sizes(1, 512, 512, 512), train=True)[0][""]
@@ -165,9 +165,10 @@ def cpu_estimate():
 PARTS = {part.__name__: part for part in (weights, speed, cpu_estimate, peaks, tight_budget)}
 
 
-def quiet():
+def prepare():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make timings erratic
 
 
 def main():
@@ -176,7 +177,7 @@ def main():
     names = parser.parse_args().parts or list(PARTS)
     if unknown := set(names) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
-    quiet()
+    prepare()
     missed = []
     for name in names:
         print(f"\n## {name}")

@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable
@@ -134,4 +135,6 @@ class _Loader(yaml.BaseLoader):
 
 
 def _read_yaml(text: str) -> object:
-    return yaml.load(text.replace("\t", " "), _Loader)
+    """Also takes what comes along when a map is pasted: tabs, no-break spaces, `//` comments and code fences."""
+    text = re.sub("[\t\N{NO-BREAK SPACE}]", " ", text)
+    return yaml.load(re.sub("(?m)^ *(//|```).*", "", text), _Loader)

@@ -88,6 +88,8 @@ def _device_map(entries: dict[str, Any]) -> dict[str, Place]:
 def _place(key: str, value: object) -> Place:
     if isinstance(value, dict):
         raise PlacementError(f"{key!r} holds more keys, not a device. Write whole dotted names, such as '{key}.0'.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if isinstance(value, str) and value.strip().lower() == "disk":
         return "disk"
     try:

@@ -55,6 +55,8 @@ def test_version_1_stays_readable(sim):
         "{'embed': 0, 'layers.1': 1, 'head': 'cpu'}",
         "# two cards\r\nembed: cuda\r\nlayers.1:\tcuda:1  # the second\r\nhead: ' cpu '\r\n",
         "device_map:\n  embed: 0\n  layers.1: 1\n  head: cpu\n",
+        '```json\n// pasted\n{"embed":\xa00, "layers.1": 1, "head": "cpu"}\n```',
+        '{"embed": 0.0, "layers.1": 1.0, "head": "cpu"}',
         json.dumps(MAP).encode("utf-16"),
     ],
 )
