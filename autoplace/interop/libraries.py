@@ -7,7 +7,7 @@ import functools
 from torch import nn
 
 # Their modules are known to work on any one device.
-_PACKAGES = frozenset({"torch", "transformers", "diffusers", "peft", "accelerate"})
+_PACKAGES = frozenset({"torch", "transformers", "diffusers", "peft", "accelerate", "kernels"})
 
 
 def is_library_class(kind: type) -> bool:

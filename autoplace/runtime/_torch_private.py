@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise, repeat
@@ -84,6 +85,11 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules and "dynamo_ctx" in vars(module)
 
 
+def leave_graph(reason: str) -> None:
+    """Make `torch.compile` stop tracing here. An error raised in a trace only makes it try without the graph."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def apply_to_own(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Convert one module's own weights and gradients as `.to()` would, through its own override if that allows it."""
     apply = type(module)._apply
@@ -93,6 +99,10 @@ def apply_to_own(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tens
 
 
 # Tensors
+
+
+# For a tensor that is known to have one.
+known_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -10,12 +10,17 @@ import torch
 from torch import nn
 
 from autoplace.errors import PlacementError
+from autoplace.runtime import _torch_private as private
 from autoplace.runtime.site import Site
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _DROPOUT_RATES = ("p", "dropout", "attention_dropout", "drop_prob")
+_RECOMPUTED_DROPOUT = (
+    "A split model with dropout and gradient checkpointing would get wrong gradients from one compiled graph. "
+    "Compile each block instead, with block.compile(), or turn one of the two off."
+)
 
 
 def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -46,10 +51,8 @@ def _refuse_recomputed_dropout(model: nn.Module) -> None:
     rates = [getattr(module, name, None) for module in training for name in _DROPOUT_RATES]
     devices = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
     if any(isinstance(rate, float) and rate > 0 for rate in rates) and any(each != devices[0] for each in devices):
-        raise PlacementError(
-            "A split model with dropout and gradient checkpointing would get wrong gradients from one compiled graph. "
-            "Compile each block instead, with block.compile(), or turn one of the two off."
-        )
+        private.leave_graph(_RECOMPUTED_DROPOUT)
+        raise PlacementError(_RECOMPUTED_DROPOUT)
 
 
 def _at_home(site: Site, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

@@ -22,12 +22,12 @@ class Crossing:
         self.source = weakref.ref(source, forget)
         self.source_version = private.version(source)
         self.copy = copy
-        self.copy_version = private.version(copy)
+        self.copy_version = private.known_version(copy)
         self.tracked = copy.requires_grad
         self.written_unseen = False
 
     def was_written(self) -> bool:
-        return self.written_unseen or private.version(self.copy) != self.copy_version
+        return self.written_unseen or private.known_version(self.copy) != self.copy_version
 
     def holds_value_of(self, source: torch.Tensor) -> bool:
         return private.version(source) == self.source_version and not self.was_written()
@@ -38,7 +38,11 @@ def cross(call: Call, source: torch.Tensor, device: torch.device, reason: Reason
     call.computed_on_host |= device.type == "cpu"
     key = id(source), device
     crossing = call.crossings.get(key)
-    if crossing is None or not crossing.holds_value_of(source) or not _suits_autograd(crossing, source):
+    if (
+        crossing is None
+        or not crossing.holds_value_of(source)
+        or (torch.is_grad_enabled() and not source.requires_grad == crossing.tracked == crossing.copy.requires_grad)
+    ):
         copy = call.replaying.reuse(source, device) if call.replaying else None
         if copy is None:
             copy = _copy(source, device)
@@ -50,10 +54,6 @@ def cross(call: Call, source: torch.Tensor, device: torch.device, reason: Reason
     for region in call.regions:
         region.keep(source, crossing.copy)
     return crossing
-
-
-def _suits_autograd(crossing: Crossing, source: torch.Tensor) -> bool:
-    return not torch.is_grad_enabled() or source.requires_grad == crossing.tracked == crossing.copy.requires_grad
 
 
 def _copy(source: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -98,7 +98,7 @@ def note_write(call: Call, tensor: torch.Tensor, unseen: bool = False) -> None:
 def write_back(call: Call, source: torch.Tensor, crossing: Crossing, reason: Reason) -> None:
     copy = crossing.copy
     # A write that autograd did not see in the copy must stay unseen in the source, which a graph may have saved.
-    unseen = private.version(copy) == crossing.copy_version
+    unseen = private.known_version(copy) == crossing.copy_version
     target = source.data if unseen else source
     with torch.set_grad_enabled(
         torch.is_grad_enabled() and not unseen and not (source.is_leaf and source.requires_grad)

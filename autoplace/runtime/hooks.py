@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from autoplace.components import suspension
@@ -33,9 +33,11 @@ def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kw
     if is_compiling():
         return compiled.move_inputs(module, args, kwargs)
     call, site = thread.call, site_of(module)
-    if call is None or site is None or site.home is None or call.scope.site is not site or call.scope.watched:
+    if site is None or site.home is None or suspension.active:
         return None
-    if suspension.active or (all_at(site.home, args) and all_at(site.home, kwargs.values())):
+    if call is None or call.scope.site is not site:  # the wrapper was compiled, and a graph break left this out
+        return compiled.move_inputs(module, args, kwargs)
+    if call.scope.watched or (all_at(site.home, args) and all_at(site.home, kwargs.values())):
         return None
     return Inputs(call, site, site.home, defer_metadata=False).move_all("forward", args, kwargs)
 
@@ -49,17 +51,21 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
         return private.call_with_hooks(module, *args, **kwargs)
     call = thread.call
     other_hooks = private.has_other_hooks(module, site.pre_hooks)
-    if call is not None and site.trusted and not other_hooks:
-        home = call.scope.settled
+    if call is not None and site.trusted and not other_hooks and (home := call.scope.settled) is not None:
+        # Written out in full: on a small model, each further function call here adds a percent to a step.
+        attributes, store = module.__dict__, site.own_store
         if (
-            home is not None
-            and (site.home == home or not site.devices)
-            and private.behaviour(module) == site.behaviour
+            (site.home == home or not site.devices)
+            and (store is None or getattr(store.get(site.own_key), "device", None) == home)
+            and attributes.get("forward") is site.forward
+            and attributes["training"] is site.training
             and private.region_mark() == call.mark
-            and not homes.has_left_home(site)
-            and all_at(home, (*args, *kwargs.values()) if kwargs else args)
         ):
-            return module.forward(*args, **kwargs)
+            if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+                if args[0].device == home:
+                    return module.forward(args[0])
+            elif all_at(home, (*args, *kwargs.values())):
+                return module.forward(*args, **kwargs)
     function = functools.partial(private.call_with_hooks, module) if other_hooks else module.forward
     return enter(site, module, "forward", function, args, kwargs)
 
@@ -128,6 +134,9 @@ def _update(finding: Finding, wants_pre_hook: bool) -> None:
     site.options, site.path, site.skip_keys = finding.options, finding.path, finding.skip_keys
     site.home, site.devices, site.holds_user_code = finding.home, finding.devices, finding.holds_user_code
     site.witness = finding.witness if finding.options.hooks == "all" else None
+    site.own_store, site.own_key = None, ""
+    if site.witness is not None and site.witness[0]() is module:
+        site.own_store, site.own_key = private.stores(module)[site.witness[1]], site.witness[2]
     site.behaviour, site.trusted, site.needed_repair, site.surveyed = None, False, False, True
 
 

@@ -70,8 +70,9 @@ class Entry(Method):
     """A method through which callers enter the model, such as `generate`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, function = self._module, self.autoplace_wrapped
-        site = site_of(module)
+        module, site = self._module, site_of(self._module)
+        # After a graph break, the compiler would fetch a bound method from the instance, and get this object again.
+        function = self._previous or functools.partial(getattr(type(module), self._name), module)
         if site is None:  # detached while another library held on to this
             return function(*args, **kwargs)
         if is_compiling():

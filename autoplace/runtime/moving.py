@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -122,9 +123,11 @@ class Inputs(_Mover):
         named = [(names[index] if index < len(names) else f"args[{index}]", arg) for index, arg in enumerate(args)]
         moved = []
         for name, value in (*named, *kwargs.items()):
-            if name in self.site.skip_keys:
+            if kind_of(type(value)) is ATOM:
+                pass
+            elif name in self.site.skip_keys:
                 self.skip(value)
-            elif kind_of(type(value)) is not ATOM:
+            else:
                 value = self.move(value, name)
             moved.append(value)
         return tuple(moved[: len(args)]), dict(zip(kwargs, moved[len(args) :], strict=True))
@@ -146,14 +149,12 @@ class Inputs(_Mover):
         for source, crossing, reason in self._tensors.values():
             if crossing.was_written():
                 crossings.write_back(self.call, source, crossing, reason)
-        if not self._containers:
-            return
-        originals = {id(crossing.copy): source for source, crossing, _ in self._tensors.values()}
-        originals |= {id(twin): original for original, twin, _, _ in self._containers}
         for original, twin, kind, before in self._containers:
             after = before if kind is TUPLE else containers.items_of(twin, kind)
-            if after.keys() == before.keys() and all(item is before[key] for key, item in after.items()):
+            if list(after) == list(before) and all(map(operator.is_, after.values(), before.values())):
                 continue
+            originals = {id(crossing.copy): source for source, crossing, _ in self._tensors.values()}
+            originals |= {id(rebuilt): given for given, rebuilt, _, _ in self._containers}
             for key, item in after.items():
                 if id(item) in originals:
                     after[key] = originals[id(item)]

@@ -17,6 +17,13 @@ ATTRIBUTE = "_autoplace"
 class Site:
     """Refers to modules weakly, so that a replaced child frees its weights at once."""
 
+    __slots__ = (
+        *("module", "options", "path", "is_root", "pre_hooks", "forward_names", "dispatch_hooks"),
+        *("earlier_hf_device_map", "surveyed", "home", "devices", "witness", "own_store", "own_key", "skip_keys"),
+        *("holds_user_code", "unwatchable", "snapshot", "behaviour", "forward", "training", "is_library", "trusted"),
+        *("needed_repair", "_parameter_names"),
+    )
+
     def __init__(self, module: nn.Module, options: Options, path: str, is_root: bool = False) -> None:
         self.module: weakref.ref[Any] = weakref.ref(module)
         self.options = options
@@ -34,6 +41,8 @@ class Site:
         self.home: torch.device | None = None
         self.devices: frozenset[torch.device] = frozenset()
         self.witness: tuple[weakref.ref[Any], int, str] | None = None
+        self.own_store: dict[str, Any] | None = None  # where the witness is, if it is the module's own
+        self.own_key = ""
         self.skip_keys: frozenset[str] = frozenset()
         self.holds_user_code = False
         self.unwatchable = False
@@ -41,6 +50,8 @@ class Site:
 
         # Learned from calls: see trust.py.
         self.behaviour: object = None
+        self.forward: object = None
+        self.training: object = None
         self.is_library = False
         self.trusted = False
         self.needed_repair = False
@@ -49,7 +60,7 @@ class Site:
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"pre_hooks": self.pre_hooks, "skip_keys": self.skip_keys, "forward_names": self.forward_names}
-        return Site, (self.module(), self.options, self.path, self.is_root), state
+        return Site, (self.module(), self.options, self.path, self.is_root), (None, state)
 
     @property
     def label(self) -> str:

@@ -19,7 +19,7 @@ def has_fused_path(module: nn.Module) -> bool:
 def should_watch(site: Site, module: nn.Module) -> bool:
     behaviour = private.behaviour(module)
     if behaviour != site.behaviour:
-        site.behaviour = behaviour
+        site.behaviour, site.forward, site.training = behaviour, vars(module).get("forward"), module.training
         site.is_library = _runs_library_code(site, module)
         site.trusted, site.needed_repair = _is_exempt(site), False
     return not site.trusted

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 import autoplace
+from autoplace.runtime import repairing
+from autoplace.runtime.operators import rule_for
+from autoplace.runtime.state import thread
 from tests.bodies import DEVICE_ERROR, placed
 from tests.rig import CPU, gradients, on, same, scatter
 from tests.zoo import ZOO, outputs_of
@@ -73,6 +76,19 @@ def test_on_one_device_nothing_changes_at_all(name):
         want = outputs_of(model(**inputs))
         same(outputs_of(autoplace.attach(model)(**inputs)), want, rtol=0, atol=0)
     assert traced.copies == []
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_after_one_call_no_operator_is_watched(name, monkeypatch):
+    model, inputs = ZOO[name]()
+    autoplace.attach(model)
+    watched = set()
+    monkeypatch.setattr(repairing, "rule_for", lambda op: watched.add(thread.call.scope.site.path) or rule_for(op))
+    with torch.no_grad():
+        model(**inputs)
+        watched.clear()
+        model(**inputs)
+    assert watched <= ({""} if hasattr(model, "encode") else set())  # entry methods are always watched
 
 
 @pytest.fixture(scope="module")

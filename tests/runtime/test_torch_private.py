@@ -70,6 +70,11 @@ def test_compiled_wrapper():
     assert not private.is_compiled_wrapper(nn.Linear(1, 1))
 
 
+def test_leaving_the_graph():
+    with pytest.raises(RuntimeError, match="the reason"):
+        torch.compile(lambda x: (private.leave_graph("the reason"), x + 1), fullgraph=True)(torch.ones(1))
+
+
 def test_apply_to_own_leaves_the_children():
     model = nn.MultiheadAttention(2, 1)
     private.apply_to_own(model, torch.Tensor.double)
@@ -80,7 +85,7 @@ def test_versions_and_views():
     tensor = torch.ones(2)
     before = private.version(tensor)
     tensor[1:].add_(1)
-    assert private.version(tensor) > before and private.view_base(tensor[1:]) is tensor
+    assert private.version(tensor) == private.known_version(tensor) > before and private.view_base(tensor[1:]) is tensor
     with torch.inference_mode():
         tensor = torch.ones(2)
         assert private.version(tensor) is None
