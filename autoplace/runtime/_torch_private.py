@@ -63,6 +63,9 @@ def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
         module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+_jit_trace = torch._C._get_tracing_state
+
+
 def has_other_hooks(module: nn.Module, own_pre_hooks: int) -> bool:
     return bool(
         len(module._forward_pre_hooks) > own_pre_hooks
@@ -73,7 +76,13 @@ def has_other_hooks(module: nn.Module, own_pre_hooks: int) -> bool:
         or module_globals._global_forward_hooks
         or module_globals._global_backward_pre_hooks
         or module_globals._global_backward_hooks
+        or _jit_trace()  # it records a scope for each module
     )
+
+
+def weight_at(module: nn.Module, store: int, key: str) -> Any:
+    found = stores(module)[store]
+    return found[key] if key in found else None  # noqa: SIM401, since TorchScript's stores have no `get`
 
 
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

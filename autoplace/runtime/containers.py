@@ -55,6 +55,13 @@ def _kind_of(cls: type) -> Kind:
 kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=1024)(_kind_of)
 
 
+def is_plain_data(value: Any, kind: Kind) -> bool:
+    """Whether it is a long sequence of such things as token ids, which is slow to walk item by item."""
+    return (
+        kind in (Kind.LIST, Kind.TUPLE) and len(value) > 32 and set(map(kind_of, set(map(type, value)))) == {Kind.ATOM}
+    )
+
+
 def items_of(container: Any, kind: Kind) -> Items:
     if kind is Kind.TUPLE or kind is Kind.LIST:
         items: Items = dict(enumerate(container))

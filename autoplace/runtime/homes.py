@@ -102,7 +102,7 @@ def has_left_home(site: Site) -> bool:
         return False
     reference, index, key = site.witness
     owner = reference()
-    weight = None if owner is None else private.stores(owner)[index].get(key)
+    weight = None if owner is None else private.weight_at(owner, index, key)
     return weight is None or bool(weight.device != site.home)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.jit import ScriptModule
 
 from autoplace.components import suspension
 from autoplace.errors import PlacementError
@@ -58,7 +59,7 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
             (site.home == home or not site.devices)
             and (store is None or getattr(store.get(site.own_key), "device", None) == home)
             and attributes.get("forward") is site.forward
-            and attributes["training"] is site.training
+            and attributes.get("training") is site.training
             and private.region_mark() == call.mark
         ):
             if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
@@ -85,7 +86,8 @@ def enter(site: Site, module: nn.Module, method: str, function: Callable[..., An
     try:
         outermost = call is None or call.scope.site is None
         follows_changes = site.options.hooks == "all"
-        look = homes.has_changed if outermost else homes.has_left_home
+        enters_model = call is None or outermost or (site.is_root and call.scope.site is not site)
+        look = homes.has_changed if enters_model else homes.has_left_home
         if not site.surveyed or (follows_changes and look(site)):
             refresh(site)
         if call is None or outermost:
@@ -108,7 +110,7 @@ def refresh(site: Site) -> None:
             if id(finding.parent) in fused or (one_device and isinstance(module, nn.TransformerEncoderLayer)):
                 fused.add(id(finding))
             at_boundary = finding.parent is None or id(finding.parent) in open_parents
-            if not one_device or (at_boundary and type(module).forward is nn.Module.forward):
+            if not one_device or (at_boundary and trust.class_forward(module) is nn.Module.forward):
                 open_parents.add(id(finding))
             if finding.options.hooks == "all" or site_of(module) or (at_boundary and finding.devices):
                 _update(finding, wants_pre_hook=id(finding) not in fused)
@@ -121,6 +123,8 @@ def _update(finding: Finding, wants_pre_hook: bool) -> None:
     site = site_of(module)
     if site is None or site.module() is not module:
         site = install(Site(module, finding.options, finding.path))
+    is_script = isinstance(module, ScriptModule)
+    wants_pre_hook &= not is_script  # TorchScript refuses hooks
     if wants_pre_hook != bool(site.pre_hooks):
         private.remove_pre_hook(module, move_inputs)
         if wants_pre_hook:
@@ -129,13 +133,13 @@ def _update(finding: Finding, wants_pre_hook: bool) -> None:
     compiled_call = attributes.get(private.COMPILED_CALL)
     if compiled_call is not None and not _wraps_compiled_call(compiled_call):
         attributes[private.COMPILED_CALL] = functools.partial(call_compiled, site, compiled_call)
-    is_compiled = compiled_call is not None or private.is_compiled_wrapper(module)
+    is_compiled = is_script or compiled_call is not None or private.is_compiled_wrapper(module)
     site.unwatchable = is_compiled or (len(finding.devices) <= 1 and trust.has_fused_path(module))
     site.options, site.path, site.skip_keys = finding.options, finding.path, finding.skip_keys
     site.home, site.devices, site.holds_user_code = finding.home, finding.devices, finding.holds_user_code
     site.witness = finding.witness if finding.options.hooks == "all" else None
     site.own_store, site.own_key = None, ""
-    if site.witness is not None and site.witness[0]() is module:
+    if site.witness is not None and site.witness[0]() is module and not is_script:
         site.own_store, site.own_key = private.stores(module)[site.witness[1]], site.witness[2]
     site.behaviour, site.trusted, site.needed_repair, site.surveyed = None, False, False, True
 

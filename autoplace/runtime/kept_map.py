@@ -31,6 +31,8 @@ class KeepsMap(Method):
             return module
         if set(device_map.values()) != {single.device}:
             notes.warn_of_kept_map(site, single.device)
+        if weights.unloaded(module):  # as for `to_empty`, which gives them memory
+            self.autoplace_wrapped(convert, *args, **kwargs)
         double = convert(torch.empty(0, dtype=torch.float64, device="cpu"))
         if single.dtype == double.dtype:
             self.autoplace_wrapped(lambda tensor: tensor.to(single.dtype) if _has_fractions(tensor) else tensor)

@@ -46,6 +46,8 @@ def leaves(value: Any, skip_keys: frozenset[str] = frozenset()) -> Iterator[Any]
             yield value
         elif kind is not ATOM and kind is not GENERATOR and id(value) not in seen:
             seen.add(id(value))
+            if containers.is_plain_data(value, kind):
+                continue
             pending += [
                 item for key, item in reversed(containers.items_of(value, kind).items()) if key not in skip_keys
             ]
@@ -74,6 +76,8 @@ class _Mover:
             return value
         if id(value) in self._done:
             return self._done[id(value)][1]
+        if containers.is_plain_data(value, kind):
+            return value
         if depth > MAX_DEPTH:
             self.left_behind = True
             return value

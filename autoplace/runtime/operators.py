@@ -23,7 +23,7 @@ def _names(text: str) -> frozenset[str]:
 _MIXING = _names(
     """to type_as copy copy_ set_ new new_tensor tensor as_tensor asarray module_load _to_copy __deepcopy__ __set__
     expand_as view_as reshape_as resize_as resize_as_ is_same_size is_set_to result_type broadcast_tensors
-    atleast_1d atleast_2d atleast_3d _has_compatible_shallow_copy_type _is_alias_of backward grad"""
+    atleast_1d atleast_2d atleast_3d _has_compatible_shallow_copy_type _is_alias_of _foreach_copy_ backward grad"""
 )
 _PER_DEVICE_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
 _INDEXING = _names("__getitem__ __setitem__ index index_put index_put_")
@@ -59,6 +59,7 @@ _UPDATES_STATISTICS = ("training", "use_input_stats")
 class Rule:
     name: str
     mixes: bool
+    pairs_lists: bool
     indexes: bool
     takes_host_scalars: bool
     takes_host_integers: bool
@@ -94,6 +95,7 @@ def rule_for(function: Callable[..., Any]) -> Rule:
     return Rule(
         name=name,
         mixes=known_as in _MIXING or known_as.startswith(_PER_DEVICE_PREFIXES),
+        pairs_lists=known_as.startswith("_foreach_") and known_as not in _MIXING,
         indexes=known_as in _INDEXING,
         takes_host_scalars=known_as in _HOST_SCALARS,
         takes_host_integers=custom,  # such operators often want their lengths there

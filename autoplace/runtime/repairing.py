@@ -116,6 +116,8 @@ class _Operation:
         if rule.starts_backward:
             with recompute.turn_given_up():
                 return self._invoke()
+        if rule.pairs_lists:
+            self._pair_lists()
         result = self._invoke() if rule.mixes else self._invoke_together(written)
         for tensor in written if call.unversioned else ():
             crossings.note_write(call, tensor)
@@ -142,10 +144,25 @@ class _Operation:
         if target is None:
             return self._invoke()
         _announce_device(self.call, target)
+        if target == CPU:  # a kernel on the host fetches nothing
+            bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
         self._send([each for each in bound if not operands.may_stay(rule, each)], target)
         autocast = host_autocast() if self.moved and not is_accelerator(target) else None
         with autocast or contextlib.nullcontext():
             return self._invoke()
+
+    def _pair_lists(self) -> None:
+        """Each position of the lists is an operation of its own, on the device that the first list has there."""
+        (_, leaders), *others = [item for item in self.arguments.items() if isinstance(item[1], (tuple, list))]
+        for slot, items in others:
+            if len(items) == len(leaders):
+                self.arguments[slot] = [self._beside(leader, item) for leader, item in zip(leaders, items, strict=True)]
+
+    def _beside(self, leader: torch.Tensor, item: Any) -> Any:
+        if not isinstance(item, torch.Tensor) or item.device == leader.device or (item.is_cpu and item.dim() == 0):
+            return item
+        self._note_repair()
+        return crossings.cross(self.call, item, leader.device, self.reason).copy
 
     def _requested_device(self) -> torch.device | None:
         requested = self.arguments.get("device")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import nn
+from torch.jit import is_tracing
 
 from autoplace.interop.libraries import is_library_class, is_library_function
 from autoplace.runtime import _torch_private as private
@@ -12,8 +13,12 @@ from autoplace.runtime.site import Site
 _FUSED_FORWARDS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
 
 
+def class_forward(module: nn.Module) -> object:
+    return getattr(type(module), "forward", None)  # TorchScript keeps it on the instance
+
+
 def has_fused_path(module: nn.Module) -> bool:
-    return type(module).forward in _FUSED_FORWARDS
+    return class_forward(module) in _FUSED_FORWARDS
 
 
 def should_watch(site: Site, module: nn.Module) -> bool:
@@ -27,7 +32,7 @@ def should_watch(site: Site, module: nn.Module) -> bool:
 
 def note_clean_run(site: Site) -> None:
     if site.is_library and len(site.devices) <= 1 and not site.needed_repair and site.options.repair == "auto":
-        site.trusted = True
+        site.trusted |= not is_tracing()  # torch.jit.trace runs twice, and compares the source lines
 
 
 def revoke(site: Site) -> None:
@@ -41,7 +46,7 @@ def _is_exempt(site: Site) -> bool:
 def _runs_library_code(site: Site, module: nn.Module) -> bool:
     if site.options.hooks == "boundaries" and site.holds_user_code:
         return False  # its descendants have no hooks with which to ask for watching
-    forward = vars(module).get("forward", type(module).forward)
+    forward = vars(module).get("forward") or class_forward(module)
     functions = [getattr(forward, "autoplace_wrapped", forward), *private.forward_hooks(module)]
     return is_library_class(type(module)) and all(
         is_library_function(function) or getattr(function, "__module__", "") == "autoplace.runtime.hooks"

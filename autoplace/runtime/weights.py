@@ -18,11 +18,15 @@ from autoplace.runtime import _torch_private as private
 _Step = tuple[nn.Module, dict[str, torch.device]]
 
 
+def unloaded(model: nn.Module, prefix: str = "") -> list[str]:
+    empty = {name: weight for name, weight in named_weights(model, prefix) if weight.is_meta}
+    offloaded = offloaded_weights(model) if empty else set()
+    return [name for name, weight in empty.items() if id(weight) not in offloaded]
+
+
 def check_loaded(components: Mapping[str, nn.Module]) -> None:
     for component, model in components.items():
-        empty = {name: weight for name, weight in named_weights(model, component) if weight.is_meta}
-        offloaded = offloaded_weights(model) if empty else set()
-        if names := [name for name, weight in empty.items() if id(weight) not in offloaded]:
+        if names := unloaded(model, component):
             raise PlacementError(
                 f"These weights are on the meta device and hold no values: {abridge(names)}. Load them first, "
                 "for a large model with from_pretrained(path, device_map=...), and then call attach."

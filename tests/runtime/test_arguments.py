@@ -60,6 +60,7 @@ CONTAINERS = {
     "named tuple": (lambda x: Point(x, "a"), lambda c: c.x),
     "return type": (lambda x: torch.sort(x), lambda c: c.values),
     "list": (lambda x: [[x]], lambda c: c[0][0]),
+    "long list": (lambda x: [*range(99), x], lambda c: c[-1]),
     "deque": (lambda x: collections.deque([x], maxlen=2), lambda c: c[0]),
     "dict": (lambda x: {0: x}, lambda c: c[0]),
     "ordered dict": (lambda x: collections.OrderedDict(x=x), lambda c: c["x"]),

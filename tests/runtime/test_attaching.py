@@ -145,6 +145,28 @@ def test_a_lazy_layer(sim):
     assert lazy(rows()).shape == (3, 2) and lazy.b.weight.device == sim.devices[1]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_child(rig):
+    model, x = Pair(b=nn.Sequential(nn.Linear(4, 4))), rows()
+    want = model(x)
+    model.b = torch.jit.script(model.b)
+    autoplace.attach(model, split(rig))
+    same([model(x), model(x)], [want, want])
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        autoplace.detach(model)(x.to(rig.a))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_see_an_ordinary_model():
+    model, x = autoplace.attach(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), rows()
+    for traced in (
+        torch.jit.trace(model, x),
+        torch.fx.symbolic_trace(model),
+        torch.export.export(model, (x,)).module(),
+    ):
+        same(traced(x), model(x))
+
+
 def test_functional_calls_and_vmap(rig):
     model, x = Pair(lambda m, x: x + m.b(m.a(x))), rows()
     attached = placed(model, split(rig))

@@ -65,6 +65,15 @@ def test_a_replaced_child_is_hooked_and_the_old_one_is_freed(rig):
     same(attached(x.to(rig.a)), model(x))
 
 
+def test_a_model_that_is_only_ever_called_from_another(rig):
+    model, x = Pair(), rows()
+    inner = placed(model, rig.a, repair="never")
+    outer = autoplace.attach(Layer(lambda m, x: inner(x)).to(rig.a))
+    outer(x)
+    inner.b = copy.deepcopy(model.b).to(rig.b)
+    same(outer(x), model(x))
+
+
 def test_a_block_that_is_swapped_in_during_the_forward_pass(rig):
     def body(m, x):
         m.b.to(x.device)
@@ -78,7 +87,7 @@ def test_a_block_that_is_swapped_in_during_the_forward_pass(rig):
         same(attached(x.to(rig.b)), model(x))
 
 
-def test_a_module_with_two_parents_or_its_own_ancestor(rig):
+def test_a_module_with_two_parents(rig):
     model = Pair(lambda m, x: m.b(m.a(x)) + m.again(x))
     model.again = model.b
     check(model, split(rig) | {"again": rig.b}, rows(), device=rig.a)

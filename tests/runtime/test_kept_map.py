@@ -64,6 +64,10 @@ def test_a_later_layer_joins_its_neighbours(rig):
     assert attached.to(rig.b).b.adapter.weight.device == rig.b
 
 
+def test_to_empty_after_meta(rig):
+    assert devices(placed(Pair(), split(rig)).to("meta").to_empty(device=rig.b)) == [rig.a, rig.b]
+
+
 def test_without_a_map_to_means_what_it_always_did(rig):
     attached = autoplace.attach(Pair())
     attached.b.to(rig.b)

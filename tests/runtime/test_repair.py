@@ -66,6 +66,8 @@ ACROSS_DEVICES = {
     "index_add_": written(lambda h, y: h.index_add_(0, y.argmax(0)[:3], y)),
     "write into a view": written(lambda h, y: h[1:].sub_(y[1:])),
     "out": into_out,
+    "foreach": lambda m, x: torch._foreach_add([m.a(x), far(m, x)], [far(m, x), far(m, x)])[0],
+    "distribution": lambda m, x: torch.distributions.Normal(m.a(x), far(m, x).exp()).log_prob(x),
     "aten operator": lambda m, x: torch.ops.aten.add.Tensor(x, far(m, x)),
 }
 
@@ -75,6 +77,7 @@ FROM_THE_HOST = {
     "embedding of a host scalar": lambda m, x: F.embedding(torch.tensor(1), m.a.weight),
     "clamp at a host scalar": lambda m, x: m.a(x).clamp(min=torch.tensor(0.1)),
     "stack of scalars": lambda m, x: torch.stack([m.a(x).sum(), torch.tensor(1.0)]),
+    "fill of a host tensor": lambda m, x: torch.ones(3, 4).masked_fill(torch.eye(3, 4) > 0, m.a(x).sum()),
     "sum into a host scalar": scalar_total,
     "lengths on the device": lambda m, x: pack_padded_sequence(m.a(x)[..., None], (x > -9).sum(0)).data,
     "sections on the device": lambda m, x: torch.tensor_split(m.a(x), (x[:1] > -9).sum(0)[:1])[1],
