@@ -53,22 +53,31 @@ def behaviour(module: nn.Module) -> tuple[object, ...]:
     return vars(module).get("forward"), module.training, len(module._forward_pre_hooks), len(module._forward_hooks)
 
 
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def other_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    pre_hooks = [hook for key, hook in module._forward_pre_hooks.items() if key != _OUR_HOOK]
+    return [*pre_hooks, *module._forward_hooks.values()]
 
 
-def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
-    for key in [key for key, found in module._forward_pre_hooks.items() if found is hook]:
-        del module._forward_pre_hooks[key]
-        module._forward_pre_hooks_with_kwargs.pop(key, None)
+# torch numbers hooks from 0 in each process, so a later hook would take the place of an unpickled one.
+_OUR_HOOK = -1
 
 
-_jit_trace = torch._C._get_tracing_state
+def set_pre_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
+    """Register a forward-pre-hook that takes keywords, in place of the one set before."""
+    if hook is not None:
+        module._forward_pre_hooks[_OUR_HOOK] = hook
+        module._forward_pre_hooks_with_kwargs[_OUR_HOOK] = True
+    elif _OUR_HOOK in module._forward_pre_hooks:
+        del module._forward_pre_hooks[_OUR_HOOK], module._forward_pre_hooks_with_kwargs[_OUR_HOOK]
 
 
-def has_other_hooks(module: nn.Module, own_pre_hooks: int) -> bool:
+jit_trace: Callable[[], object] = torch._C._get_tracing_state
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    pre_hooks = module._forward_pre_hooks
     return bool(
-        len(module._forward_pre_hooks) > own_pre_hooks
+        len(pre_hooks) > (_OUR_HOOK in pre_hooks)
         or module._forward_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -76,7 +85,7 @@ def has_other_hooks(module: nn.Module, own_pre_hooks: int) -> bool:
         or module_globals._global_forward_hooks
         or module_globals._global_backward_pre_hooks
         or module_globals._global_backward_hooks
-        or _jit_trace()  # it records a scope for each module
+        or jit_trace()  # it records a scope for each module
     )
 
 

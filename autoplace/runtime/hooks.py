@@ -51,7 +51,7 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling():
         return private.call_with_hooks(module, *args, **kwargs)
     call = thread.call
-    other_hooks = private.has_other_hooks(module, site.pre_hooks)
+    other_hooks = private.has_other_hooks(module)
     if call is not None and site.trusted and not other_hooks and (home := call.scope.settled) is not None:
         # Written out in full: on a small model, each further function call here adds a percent to a step.
         attributes, store = module.__dict__, site.own_store
@@ -124,12 +124,7 @@ def _update(finding: Finding, wants_pre_hook: bool) -> None:
     if site is None or site.module() is not module:
         site = install(Site(module, finding.options, finding.path))
     is_script = isinstance(module, ScriptModule)
-    wants_pre_hook &= not is_script  # TorchScript refuses hooks
-    if wants_pre_hook != bool(site.pre_hooks):
-        private.remove_pre_hook(module, move_inputs)
-        if wants_pre_hook:
-            module.register_forward_pre_hook(move_inputs, with_kwargs=True)
-        site.pre_hooks = int(wants_pre_hook)
+    private.set_pre_hook(module, move_inputs if wants_pre_hook and not is_script else None)  # TorchScript takes none
     compiled_call = attributes.get(private.COMPILED_CALL)
     if compiled_call is not None and not _wraps_compiled_call(compiled_call):
         attributes[private.COMPILED_CALL] = functools.partial(call_compiled, site, compiled_call)
@@ -162,7 +157,7 @@ def uninstall(module: nn.Module) -> None:
         attributes.pop(name, None)
     if _wraps_compiled_call(attributes.get(private.COMPILED_CALL)):
         attributes[private.COMPILED_CALL] = attributes[private.COMPILED_CALL].args[1]
-    private.remove_pre_hook(module, move_inputs)
+    private.set_pre_hook(module, None)
 
 
 def replicate(site: Site) -> nn.Module:
@@ -172,5 +167,5 @@ def replicate(site: Site) -> nn.Module:
     attributes = vars(replica)
     for name in [name for name, value in attributes.items() if hasattr(type(value), "autoplace_wrapped")]:
         del attributes[name]
-    install(Site(replica, site.options, site.path, site.is_root)).pre_hooks = site.pre_hooks
+    install(Site(replica, site.options, site.path, site.is_root))
     return replica

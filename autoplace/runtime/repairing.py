@@ -11,15 +11,11 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from autoplace.components import suspension
-from autoplace.devices import CPU, is_accelerator
 from autoplace.runtime import _torch_private as private
-from autoplace.runtime import crossings, custom_functions, notes, operands, recompute, tracing, trust
-from autoplace.runtime.contexts import host_autocast
-from autoplace.runtime.crossings import Crossing
-from autoplace.runtime.operands import Arguments, Operand
-from autoplace.runtime.operators import Rule, rule_for
-from autoplace.runtime.state import Call, Scope, thread
-from autoplace.runtime.tracing import Reason
+from autoplace.runtime import custom_functions, recompute, tracing
+from autoplace.runtime.operation import Operation, announce_device
+from autoplace.runtime.operators import rule_for
+from autoplace.runtime.state import OUTSIDE, Call, Scope, thread
 
 _MIXED = object()
 
@@ -40,9 +36,12 @@ class _RepairMode(TorchFunctionMode):
         rule = rule_for(func)
         device = _common_device((*args, *kwargs.values()) if kwargs else args)
         if call.regions:
-            _announce_device(call, kwargs.get("device", device))
+            announce_device(call, kwargs.get("device", device))
         if device is _MIXED or rule.special or call.unversioned or kwargs.get("generator") is not None:
-            result = _Operation(call, func, rule, args, kwargs).run()
+            operation = Operation(call, func, rule, args, kwargs)
+            result = operation.run()
+            if operation.repaired:
+                custom_functions.repair_backward(repair)
         else:
             result = func(*args, **kwargs)
         if tracing.active:
@@ -60,12 +59,9 @@ def repair() -> Iterator[None]:
     Use it as `with autoplace.repair():` or as the decorator `@autoplace.repair()`. It applies to this thread.
     """
     outer = thread.call
-    if outer is not None and private.region_mark() != outer.mark:
-        recompute.follow_regions(outer, MODE)
-    call = outer or Call(Scope(None, None, watched=False, sealed=False))
+    call = outer or Call(OUTSIDE)
     scope = call.scope
-    if outer is None:
-        recompute.follow_regions(call, MODE)
+    recompute.follow_regions(call, MODE)
     try:
         thread.call, call.scope = call, Scope(scope.site, scope.home, watched=True, sealed=False)
         with contextlib.nullcontext() if scope.watched else MODE:
@@ -88,123 +84,3 @@ def _common_device(values: Iterable[Any]) -> object:
         elif device is not None and device != found:
             return _MIXED
     return found
-
-
-def _announce_device(call: Call, device: object) -> None:
-    if isinstance(device, (str, int)) or (isinstance(device, torch.device) and device.index is None):
-        device = torch.empty(0, device=device).device
-    if isinstance(device, torch.device):
-        for region in call.regions:
-            region.will_use(device)
-
-
-class _Operation:
-    """One call of an operator that needs a closer look."""
-
-    def __init__(
-        self, call: Call, function: Callable[..., Any], rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self.call, self.function, self.rule = call, function, rule
-        self.arguments: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        self.reason = Reason("operand", call.scope.site, rule.name)
-        self.moved: list[tuple[torch.Tensor, Crossing]] = []
-
-    def run(self) -> Any:
-        call, rule = self.call, self.rule
-        written = operands.written_by(rule, self.arguments)
-        statistics = operands.updated_statistics(rule, self.arguments)
-        if rule.starts_backward:
-            with recompute.turn_given_up():
-                return self._invoke()
-        if rule.pairs_lists:
-            self._pair_lists()
-        result = self._invoke() if rule.mixes else self._invoke_together(written)
-        for tensor in written if call.unversioned else ():
-            crossings.note_write(call, tensor)
-        for tensor in statistics:
-            crossings.note_write(call, tensor, unseen=True)
-        for source, crossing in self.moved:
-            crossing.written_unseen |= any(source is tensor for tensor in statistics)
-            if crossing.was_written():
-                crossings.write_back(call, source, crossing, self.reason)
-        return result
-
-    def _invoke_together(self, written: list[torch.Tensor]) -> Any:
-        rule = self.rule
-        bound = operands.bound_operands(rule, self.arguments)
-        if any(tensor.is_meta for _, tensor in bound):
-            return self._invoke()
-        self._send([each for each in operands.tensors_in(self.arguments) if operands.is_host_only(rule, each)], CPU)
-        target = operands.choose_target(rule, bound, written, self.call.latest_home) if bound else None
-        generator = self.arguments.get("generator")
-        if isinstance(generator, torch.Generator):
-            wanted = self._requested_device() or target or torch.get_default_device()
-            if wanted.type not in (generator.device.type, "meta"):
-                return self._draw_elsewhere(bound, generator.device, wanted)
-        if target is None:
-            return self._invoke()
-        _announce_device(self.call, target)
-        if target == CPU:  # a kernel on the host fetches nothing
-            bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
-        self._send([each for each in bound if not operands.may_stay(rule, each)], target)
-        autocast = host_autocast() if self.moved and not is_accelerator(target) else None
-        with autocast or contextlib.nullcontext():
-            return self._invoke()
-
-    def _pair_lists(self) -> None:
-        """Each position of the lists is an operation of its own, on the device that the first list has there."""
-        (_, leaders), *others = [item for item in self.arguments.items() if isinstance(item[1], (tuple, list))]
-        for slot, items in others:
-            if len(items) == len(leaders):
-                self.arguments[slot] = [self._beside(leader, item) for leader, item in zip(leaders, items, strict=True)]
-
-    def _beside(self, leader: torch.Tensor, item: Any) -> Any:
-        if not isinstance(item, torch.Tensor) or item.device == leader.device or (item.is_cpu and item.dim() == 0):
-            return item
-        self._note_repair()
-        return crossings.cross(self.call, item, leader.device, self.reason).copy
-
-    def _requested_device(self) -> torch.device | None:
-        requested = self.arguments.get("device")
-        return None if requested is None else torch.empty(0, device=requested).device
-
-    def _draw_elsewhere(self, bound: list[Operand], drawn_on: torch.device, wanted: torch.device) -> Any:
-        """Draw on the generator's device, so that a seed gives the same values wherever the model is."""
-        drawn_on = torch.empty(0, device=drawn_on).device
-        self._note_repair()
-        self._send(bound, drawn_on)
-        if not bound or self.arguments.get("device") is not None:
-            self.arguments["device"] = drawn_on
-        result = self._invoke()
-        for source, crossing in self.moved:
-            if result is crossing.copy:
-                return source
-        reason = self.reason._replace(kind="draw")
-        leaf = self.arguments.get("requires_grad") is True
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not leaf):
-            result = operands.replaced(result, lambda drawn: crossings.cross(self.call, drawn, wanted, reason).copy)
-        return result.requires_grad_() if leaf else result
-
-    def _send(self, chosen: list[Operand], device: torch.device) -> None:
-        copies: dict[int, torch.Tensor] = {}
-        away = [operand for operand in chosen if operand.tensor.device != device]
-        for _, tensor in away:
-            if id(tensor) not in copies:
-                crossing = crossings.cross(self.call, tensor, device, self.reason)
-                self.moved.append((tensor, crossing))
-                copies[id(tensor)] = crossing.copy
-        for slot in {slot for slot, _ in away}:
-            self.arguments[slot] = operands.replaced(self.arguments[slot], lambda each: copies.get(id(each), each))
-        if away:
-            self._note_repair()
-
-    def _note_repair(self) -> None:
-        custom_functions.repair_backward(repair)
-        site = self.call.scope.site
-        if site is not None and not site.needed_repair:
-            trust.revoke(site)
-            notes.warn_of_hidden_layers(site)
-
-    def _invoke(self) -> Any:
-        args = [value for slot, value in self.arguments.items() if isinstance(slot, int)]
-        return self.function(*args, **{slot: value for slot, value in self.arguments.items() if isinstance(slot, str)})

@@ -18,7 +18,7 @@ class Site:
     """Refers to modules weakly, so that a replaced child frees its weights at once."""
 
     __slots__ = (
-        *("module", "options", "path", "is_root", "pre_hooks", "forward_names", "dispatch_hooks"),
+        *("module", "options", "path", "is_root", "forward_names", "dispatch_hooks"),
         *("earlier_hf_device_map", "surveyed", "home", "devices", "witness", "own_store", "own_key", "skip_keys"),
         *("holds_user_code", "unwatchable", "snapshot", "behaviour", "forward", "training", "is_library", "trusted"),
         *("needed_repair", "_parameter_names"),
@@ -29,7 +29,6 @@ class Site:
         self.options = options
         self.path = path
         self.is_root = is_root
-        self.pre_hooks = 0
 
         # Of a root only. The last two are what `detach` puts back.
         self.forward_names: tuple[str, ...] = ()
@@ -59,7 +58,7 @@ class Site:
         self._parameter_names: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"pre_hooks": self.pre_hooks, "skip_keys": self.skip_keys, "forward_names": self.forward_names}
+        state = {"skip_keys": self.skip_keys, "forward_names": self.forward_names}
         return Site, (self.module(), self.options, self.path, self.is_root), (None, state)
 
     @property

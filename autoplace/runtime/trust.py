@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from torch import nn
-from torch.jit import is_tracing
 
 from autoplace.interop.libraries import is_library_class, is_library_function
 from autoplace.runtime import _torch_private as private
@@ -32,7 +31,7 @@ def should_watch(site: Site, module: nn.Module) -> bool:
 
 def note_clean_run(site: Site) -> None:
     if site.is_library and len(site.devices) <= 1 and not site.needed_repair and site.options.repair == "auto":
-        site.trusted |= not is_tracing()  # torch.jit.trace runs twice, and compares the source lines
+        site.trusted |= not private.jit_trace()  # torch.jit.trace runs twice, and compares the source lines
 
 
 def revoke(site: Site) -> None:
@@ -47,8 +46,5 @@ def _runs_library_code(site: Site, module: nn.Module) -> bool:
     if site.options.hooks == "boundaries" and site.holds_user_code:
         return False  # its descendants have no hooks with which to ask for watching
     forward = vars(module).get("forward") or class_forward(module)
-    functions = [getattr(forward, "autoplace_wrapped", forward), *private.forward_hooks(module)]
-    return is_library_class(type(module)) and all(
-        is_library_function(function) or getattr(function, "__module__", "") == "autoplace.runtime.hooks"
-        for function in functions
-    )
+    functions = [getattr(forward, "autoplace_wrapped", forward), *private.other_forward_hooks(module)]
+    return is_library_class(type(module)) and all(map(is_library_function, functions))

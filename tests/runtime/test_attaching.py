@@ -70,6 +70,15 @@ def test_a_copy_of_a_submodule_does_not_drag_the_model_along(rig, clone):
     same(clone(autoplace.attach(model, split(rig)).b)(x), want)
 
 
+def test_a_users_hook_runs_on_a_model_that_was_unpickled_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+    stored = pickle.dumps(autoplace.attach(nn.Identity()))
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+    model = pickle.loads(stored)
+    model.register_forward_pre_hook(lambda module, args: args[0] + 1)
+    assert model(1) == 2
+
+
 def test_detach_removes_every_trace_and_leaves_the_weights(rig):
     model = tiny.llama()
     handle = model.lm_head.register_forward_pre_hook(lambda module, args: None)

@@ -44,12 +44,12 @@ def test_stores_children_and_layout():
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_every_kind_of_hook_is_noticed(kind, everywhere):
     module = nn.ReLU()
-    assert not private.has_other_hooks(module, 0)
+    assert not private.has_other_hooks(module)
     register = (
         getattr(nn.modules.module, f"register_module_{kind}") if everywhere else getattr(module, f"register_{kind}")
     )
     with register(lambda *_: None):
-        assert private.has_other_hooks(module, 0)
+        assert private.has_other_hooks(module)
 
 
 def test_hooks_are_listed_called_and_removed():
@@ -58,11 +58,20 @@ def test_hooks_are_listed_called_and_removed():
 
     module = nn.Identity()
     before = private.behaviour(module)
-    module.register_forward_pre_hook(negate, with_kwargs=True)
-    assert private.forward_hooks(module) == [negate] and private.behaviour(module) != before
+    private.set_pre_hook(module, negate)
+    assert private.behaviour(module) != before and not private.has_other_hooks(module)
+    with module.register_forward_pre_hook(print):
+        assert private.other_forward_hooks(module) == [print]
     assert private.call_with_hooks(module, 1) == -1
-    private.remove_pre_hook(module, negate)
+    private.set_pre_hook(module, None)
     assert module(1) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_jit_trace_is_noticed():
+    during = []
+    torch.jit.trace(lambda x: (during.append(private.jit_trace()), x + 1)[1], torch.ones(1), check_trace=False)
+    assert all(during) and not private.jit_trace()
 
 
 def test_compiled_wrapper():
