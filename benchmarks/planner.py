@@ -91,8 +91,9 @@ def peaks():
 def tight_budget():
     print("| Job | budget, MiB on each of 2 | autoplace | accelerate's balanced map |")
     results = []
-    for family, lora, checkpointing in JOBS:
-        job = Job(family, lora, checkpointing, tokens=512)
+    jobs = [Job(*kind, tokens=512) for kind in JOBS]
+    # Real language models have some 30 words for each unit of width, which makes their logits large.
+    for job in jobs + [job._replace(vocabulary=4096) for job in jobs if job.family == "Llama"]:
         budget = int(1.02 * max(job.plan({0: "1GiB", 1: "1GiB"}).peak_bytes.values()))
         budgets = {0: budget, 1: budget}
         placements = job.plan(budgets), autoplace.Plan(accelerate_map(job.base_model(), budgets))  # for peft's prefixes
@@ -118,11 +119,11 @@ def time_flux2(times):
     model.enable_gradient_checkpointing()
     example = examples_for({"": model}, Sizes(1, 512, 512, 512), train=True)[0][""]
     budgets = dict.fromkeys(range(2), 32 * times * GIB)
-    before, start = peak_memory(), time.perf_counter()
+    before, start = peak_memory(), time.process_time()  # other programs on the machine do not move this clock
     autoplace.plan(model, budgets, example=example, train=True, lora_rank=16, assume_dtype=torch.float8_e4m3fn)
-    seconds, grown, start = time.perf_counter() - start, peak_memory() - before, time.perf_counter()
+    seconds, grown, start = time.process_time() - start, peak_memory() - before, time.process_time()
     accelerate_map(model, budgets)
-    return seconds, grown, time.perf_counter() - start
+    return seconds, grown, time.process_time() - start
 
 
 def peak_memory():
@@ -130,14 +131,14 @@ def peak_memory():
 
 
 def speed():
-    print("| FLUX.2, LoRA, fp8, checkpointed | seconds | MiB beyond the imports | accelerate (weights only), seconds |")
+    print("| FLUX.2, LoRA, fp8, checkpointed | CPU seconds | MiB beyond the imports | accelerate, weights only |")
     results = []
     for times in (1, 10):
         # A child of this process would inherit its peak memory. A child of the fork server does not.
         with multiprocessing.get_context("forkserver").Pool(1) as pool:
             seconds, grown, theirs = pool.apply(time_flux2, (times,))
         results.append((seconds, grown))
-        print(f"| {56 * times} blocks | {seconds:.1f} | {grown / 2**20:.0f} | {theirs:.1f} |", flush=True)
+        print(f"| {56 * times} blocks | {seconds:.1f} | {grown / 2**20:.0f} | {theirs:.2f} |", flush=True)
     (seconds, grown), (longer, _) = results
     print(f"Ten times the blocks takes {longer / seconds:.1f} times as long.")
     return seconds < 10 and grown < GIB and longer <= 15 * seconds

@@ -19,15 +19,22 @@ class Job(NamedTuple):
     checkpointing: bool
     dtype: torch.dtype = torch.float32
     tokens: int = 256
+    vocabulary: int = 512
 
     def __str__(self):
         kind = f"{'LoRA' if self.lora else 'full'}{', checkpointed' if self.checkpointing else ''}"
-        return f"{self.family}, {kind}, {str(self.dtype).removeprefix('torch.')}"
+        words = f" with {self.vocabulary} words" if self.vocabulary != 512 else ""
+        return f"{self.family}{words}, {kind}, {str(self.dtype).removeprefix('torch.')}"
 
     def base_model(self):
         torch.manual_seed(0)
         if self.family == "Llama":
-            sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 8}
+            sizes = {
+                "vocab_size": self.vocabulary,
+                "hidden_size": 128,
+                "intermediate_size": 352,
+                "num_hidden_layers": 8,
+            }
             config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, use_cache=False, **sizes)
             model = transformers.LlamaForCausalLM(config)
             if self.checkpointing:
@@ -48,7 +55,7 @@ class Job(NamedTuple):
 
     def inputs(self):
         if self.family == "Llama":
-            ids = torch.randint(512, (2, self.tokens // 2))
+            ids = torch.randint(self.vocabulary, (2, self.tokens // 2))
             return {"input_ids": ids, "labels": ids}
         text, image = self.tokens // 4, self.tokens - self.tokens // 4
         return {

@@ -31,11 +31,16 @@ class Form(enum.Enum):
 
     PLAIN = enum.auto()
     CAST = enum.auto()  # the wide copy: layerwise casting and torchao
-    PACKED = enum.auto()  # nothing: bitsandbytes
+    PACKED = enum.auto()  # nothing: bitsandbytes in 4 bits
     PACKED_WITH_INPUT = enum.auto()  # the layer's input: optimum-quanto
+    PACKED_HOLDING_INPUT = enum.auto()  # the same, even under checkpointing: bitsandbytes in 8 bits
 
 
-_LIBRARY_FORMS = {"bitsandbytes": Form.PACKED, "optimum": Form.PACKED_WITH_INPUT}
+def _packed_form(tensor: Tensor) -> Form:
+    library = type(tensor).__module__.partition(".")[0]
+    if library == "bitsandbytes":
+        return Form.PACKED_HOLDING_INPUT if hasattr(tensor, "SCB") else Form.PACKED
+    return Form.PACKED_WITH_INPUT if library == "optimum" else Form.CAST
 
 
 class Weight(NamedTuple):
@@ -120,8 +125,8 @@ class Inventory:
         trainable = self.settings.train and not self.settings.lora_rank and is_parameter and tensor.requires_grad
         dtype, form = tensor.dtype, Form.PLAIN
         if is_packed(tensor):
-            form = _LIBRARY_FORMS.get(type(tensor).__module__.partition(".")[0], Form.CAST)
-            if form is Form.PACKED or not dtype.is_floating_point:
+            form = _packed_form(tensor)
+            if form in (Form.PACKED, Form.PACKED_HOLDING_INPUT) or not dtype.is_floating_point:
                 dtype, trainable = usual, False
         elif is_float8(dtype) and is_parameter:
             dtype, form = _casting_dtype(module) or usual, Form.CAST

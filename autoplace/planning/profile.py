@@ -142,9 +142,8 @@ def _loss(outputs: list[object]) -> Tensor:
 
 
 def _start_training(model: nn.Module, checkpointed: bool) -> None:
-    if not model.training:  # a model that is training already may keep some layers in eval mode on purpose
-        for module in model.modules():
-            module.training = True
+    for module in model.modules():  # not `train()`, whose overrides may merge or unmerge weights
+        module.training = True
     if checkpointed:
         checkpointing.turn_on(model)
 

@@ -124,9 +124,8 @@ def _imitate_storage(module: nn.Module, forms: dict[str, Form], packed: bool) ->
     narrow = {name: getattr(module, name) for name, form in forms.items() if form is not Form.PLAIN}
     if not narrow:
         return
-    if isinstance(module, nn.Linear) and forms.get("weight") in (Form.PACKED, Form.PACKED_WITH_INPUT):
-        keep = forms["weight"] is Form.PACKED_WITH_INPUT
-        vars(module)["forward"] = lambda input: _PackedLinear.apply(input, module.weight, module.bias, keep)
+    if isinstance(module, nn.Linear) and (form := forms.get("weight", Form.PLAIN)) not in (Form.PLAIN, Form.CAST):
+        vars(module)["forward"] = lambda input: _PackedLinear.apply(input, module.weight, module.bias, form)
         return
     plain = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn."))
     if packed and plain is not nn.Module:  # the library's own forward would not know the fake
@@ -149,8 +148,9 @@ class _PackedLinear(torch.autograd.Function):
     """Unpacks its weight in each direction and keeps no copy in between."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, keep_inputs: bool) -> Tensor:
-        ctx.save_for_backward(weight, bias, inputs if keep_inputs else None)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> Tensor:
+        ctx.save_for_backward(weight, bias, inputs if form is Form.PACKED_WITH_INPUT else None)
+        ctx.held = inputs if form is Form.PACKED_HOLDING_INPUT else None
         return functional.linear(inputs, weight.to(inputs.dtype, copy=True))
 
     @staticmethod

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import autoplace
@@ -28,11 +29,11 @@ def toy(family, checkpointing=False):
     return model, inputs
 
 
-def assert_predicts(plan, model, inputs, run=train):
+def assert_predicts(plan, model, inputs, run=train, least=0.98):
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     measured = measured_peaks(simulate(2), model, plan, tensors, lambda model, moved: run(model, inputs | moved))
     for device, peak in measured.items():
-        assert 0.98 <= plan.peak_bytes[device] / peak <= 1.10
+        assert least <= plan.peak_bytes[device] / peak <= 1.10
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -44,6 +45,14 @@ def test_training_peak(sim, family, lora, checkpointing):
     model = LORA.with_adapters(model) if lora else model
     assert document(plan)["trainable"] == sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     assert_predicts(plan, model, inputs)
+
+
+def test_training_is_planned_in_train_mode_whatever_mode_each_part_is_in():
+    """peft's wrapper starts in train mode around a model that from_pretrained left in eval mode."""
+    model, inputs = toy("llama", checkpointing=True)
+    model = LORA.with_adapters(model.eval())
+    mixed = autoplace.plan(model, ROOMY, example=inputs, train=True)
+    assert mixed == autoplace.plan(model.train(), ROOMY, example=inputs, train=True)
 
 
 def test_inference_peak_with_a_cache(sim):
@@ -167,6 +176,19 @@ def test_bitsandbytes_weights_count_as_packed_even_before_they_are(quantise):
     assert autoplace.plan(model, ROOMY, **options).peak_bytes == before.peak_bytes
     stored = sum(x.nbytes for name, x in model.state_dict().items() if "quant_state" not in name and x.dim())
     assert total(autoplace.plan(model, ROOMY), "weights") == pytest.approx(stored, abs=8)
+
+
+@pytest.mark.parametrize(("bits", "least"), [(8, 0.95), (4, 0.98)])
+def test_training_peak_with_bitsandbytes_and_checkpointing(sim, tmp_path, bits, least):
+    """The 8-bit layer is imitated only in what it keeps for backward, so its prediction runs a little low."""
+    pytest.importorskip("bitsandbytes")
+    model, inputs = toy("llama")
+    model.save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    model = type(model).from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+    model.activation_checkpointing_enable()
+    model = LORA.with_adapters(model)
+    assert_predicts(autoplace.plan(model, ROOMY, example=inputs, train=True), model, inputs, least=least)
 
 
 @pytest.mark.filterwarnings("ignore:TorchaoLoraLinear")
