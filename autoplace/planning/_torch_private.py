@@ -92,6 +92,11 @@ def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile`'s wrapper."""
+    return children(module).get("_orig_mod", module)
+
+
 def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Unlike `named_children`, this lists a shared module under each of its names."""
     return {name: child for name, child in module._modules.items() if child is not None}

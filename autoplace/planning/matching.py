@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from autoplace.components import join
 from autoplace.errors import PlacementError
+from autoplace.planning import _torch_private as private
 from autoplace.planning.maps import ancestors, lookup, relative
 from autoplace.planning.records import Details, Place, place_of
 from autoplace.planning.sizes import format_size, listed
@@ -79,7 +80,7 @@ class _Names:
 
     def _base_path(self, name: str) -> str:
         model = self.components[name]
-        base: Any = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        base: Any = private.uncompiled(model)
         base = base.get_base_model() if hasattr(base, "get_base_model") else base
         return join(name, next((path for path, module in model.named_modules() if module is base), ""))
 

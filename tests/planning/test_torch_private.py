@@ -115,6 +115,11 @@ def test_module_slots():
     assert list(private.children(nn.Sequential(layer, layer))) == ["0", "1"]
 
 
+def test_a_compiled_module_can_be_unwrapped():
+    layer = nn.Linear(1, 1)
+    assert private.uncompiled(torch.compile(layer, backend="eager")) is private.uncompiled(layer) is layer
+
+
 def test_wrapper_subclasses_list_their_data():
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
     assert private.inner_tensors(nested)[0].tolist() == [1] * 5
