@@ -33,7 +33,8 @@ def work_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
     """The FLOPs of one operator."""
     packet = op.overloadpacket
     if packet is private.HOST_ATTENTION:
-        flops = flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+        # With the query's head count for all three, since older torch refuses grouped keys and values.
+        flops = flop_counter.sdpa_flop_count(*((*args[0].shape[:2], *tensor.shape[2:]) for tensor in args[:3]))
     elif op is private.GROUPED_PRODUCT:
         left, right = args[:2]  # a flat operand is shared out between the groups
         flops = 2 * left.shape[-2:].numel() * right.shape[-1] * (len(left) if left.dim() == right.dim() == 3 else 1)

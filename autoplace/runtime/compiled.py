@@ -81,6 +81,8 @@ def _devices(value: Any) -> list[torch.device]:
 
 
 def _moved(value: Any, device: torch.device, skip_keys: frozenset[str], scalars: bool = False) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value
     if isinstance(value, torch.Tensor):
         stays = value.device == device or (not scalars and value.dim() == 0 and value.device.type == "cpu")
         return value if stays else value.to(device)

@@ -29,7 +29,7 @@ class ExplainsRefusal(Method):
                     except RuntimeError as error:
                         notes.explain(error, site)
                         raise
-        return self.autoplace_wrapped(*args, **kwargs)
+        return self._original()(*args, **kwargs)
 
 
 _CODE = ExplainsRefusal.__call__.__code__

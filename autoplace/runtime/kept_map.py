@@ -25,19 +25,19 @@ class KeepsMap(Method):
         # The conversion is a closure, so what it does is learned by trying it.
         single = convert(torch.empty(0, 2, 2, 2, dtype=torch.float32, device="cpu"))
         if site is None or not device_map or not is_accelerator(single.device):
-            self.autoplace_wrapped(convert, *args, **kwargs)
+            self._original()(convert, *args, **kwargs)
             for each in module.modules():
                 bring_scales(each)
             return module
         if set(device_map.values()) != {single.device}:
             notes.warn_of_kept_map(site, single.device)
         if weights.unloaded(module):  # as for `to_empty`, which gives them memory
-            self.autoplace_wrapped(convert, *args, **kwargs)
+            self._original()(convert, *args, **kwargs)
         double = convert(torch.empty(0, dtype=torch.float64, device="cpu"))
         if single.dtype == double.dtype:
-            self.autoplace_wrapped(lambda tensor: tensor.to(single.dtype) if _has_fractions(tensor) else tensor)
+            self._original()(lambda tensor: tensor.to(single.dtype) if _has_fractions(tensor) else tensor)
         if single.stride(1) == 1:
-            self.autoplace_wrapped(lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t)
+            self._original()(lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t)
         weights.place([(module, device_map)])
         return module
 

@@ -56,6 +56,10 @@ class Method:
 
         return function
 
+    def _original(self) -> Callable[..., Any]:
+        # Not a bound method: after a graph break, the compiler would fetch that from the instance and get this object.
+        return self._previous or functools.partial(getattr(type(self._module), self._name), self._module)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.autoplace_wrapped, name)
 
@@ -70,9 +74,7 @@ class Entry(Method):
     """A method through which callers enter the model, such as `generate`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, site = self._module, site_of(self._module)
-        # After a graph break, the compiler would fetch a bound method from the instance, and get this object again.
-        function = self._previous or functools.partial(getattr(type(module), self._name), module)
+        module, site, function = self._module, site_of(self._module), self._original()
         if site is None:  # detached while another library held on to this
             return function(*args, **kwargs)
         if is_compiling():

@@ -142,7 +142,7 @@ class Residual(nn.Module):
 def test_a_residual_across_the_cut_compiles_by_block_only(rig, backend):
     (model, whole), x = twins(Residual), torch.randn(2, 4)
     autoplace.attach(model, {"blocks.0": rig.a, "blocks.1": rig.b})
-    with pytest.raises(RuntimeError, match=MISMATCH):
+    with pytest.raises(RuntimeError, match=f"{MISMATCH}|two different devices"):
         torch.compile(model, backend=backend)(x.to(rig.a))
     for block in model.blocks:
         block.compile(backend=backend, fullgraph=True)
