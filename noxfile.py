@@ -61,7 +61,7 @@ def lint(session):
 def benchmarks(session):
     """Measure against the targets: `overhead` or `planner` with their arguments, or both."""
     session.install(*PINNED, "--editable", ".[test]")
-    for name, *arguments in [session.posargs] if session.posargs else [["overhead"], ["planner"]]:
+    for name, *arguments in [session.posargs] if session.posargs else [["planner"], ["overhead"]]:
         session.run("python", "-m", f"benchmarks.{name}", *arguments)
 
 

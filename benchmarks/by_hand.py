@@ -18,7 +18,8 @@ def flux2(model, hidden_states, encoder_hidden_states, timestep, img_ids, txt_id
     image_mod, text_mod = model.double_stream_modulation_img(time), model.double_stream_modulation_txt(time)
     single_mod = model.single_stream_modulation(time)
     hidden, text = model.x_embedder(hidden_states), model.context_embedder(encoder_hidden_states)
-    rotary = tuple(map(torch.cat, zip(model.pos_embed(txt_ids), model.pos_embed(img_ids), strict=True)))
+    halves = model.pos_embed(txt_ids), model.pos_embed(img_ids)  # kept to the end, as the library's forward keeps them
+    rotary = tuple(map(torch.cat, zip(*halves, strict=True)))
     for block in model.transformer_blocks:
         text, hidden = run(block, hidden, text, image_mod, text_mod, rotary)
     hidden = torch.cat([text, hidden], dim=1)

@@ -15,7 +15,7 @@ def under_valgrind():
 
 
 def count_in_new_process(arguments):
-    """Run this module's caller again under Callgrind, and return what `dump_each` counted there."""
+    """Run Python with these arguments under Callgrind, and return what `dump_each` counted there."""
     with tempfile.TemporaryDirectory() as folder:
         command = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={folder}/out"]
         environment = os.environ | {_COUNTING: "1", "PYTHONHASHSEED": "0"}

@@ -32,32 +32,32 @@ def decoding_steps(device):
     return {layer: workloads.decoding_step(twin, device) for layer, twin in twins.items()}
 
 
-def training_steps(device):
-    model, inputs = workloads.flux2_with_lora(heads=5).to(device), workloads.flux2_inputs(256, device)
-    twins = {layer: workloads.sharing_weights(layer, model, device) for layer in ("bare", "autoplace", "accelerate")}
-    return {layer: workloads.training_step(twin, inputs) for layer, twin in twins.items()}
+def training_steps(device, checkpointing):
+    model = workloads.flux2_with_lora(6 if checkpointing else 8, checkpointing).to(device)
+    twins = {layer: workloads.sharing_weights(layer, model, device) for layer in workloads.LAYERS}
+    return {layer: workloads.training_step(twin, workloads.flux2_inputs(256, device)) for layer, twin in twins.items()}
 
 
-def multiples_of_bare(make_steps, part, rounds, options):
-    if instructions.under_valgrind():
-        instructions.dump_each(make_steps(options.device))
-        sys.exit(0)
-    seconds = interleaved(make_steps(options.device), rounds, options.device)
+def multiples_of_bare(steps, rounds, device):
+    seconds = interleaved(steps, rounds, device)
     print(f"bare: {Spread.of([1000 * each for each in seconds['bare']]):.2f} ms; {rounds} rounds, median (quartiles)")
     multiples = {layer: ratios(seconds, layer, "bare") for layer in seconds if layer != "bare"}
     for layer, multiple in multiples.items():
         print(f"{layer}: {multiple:.3f} times the time")
-    if not options.instructions:
-        return {layer: multiple.median for layer, multiple in multiples.items()}
-    counts = instructions.count_in_new_process(["-m", __spec__.name, part])
-    counted = {layer: (counts[layer] - counts["nothing"]) / (counts["bare"] - counts["nothing"]) for layer in multiples}
-    for layer, multiple in counted.items():
-        print(f"{layer}: {multiple:.4f} times the instructions")
-    return counted
+    return {layer: multiple.median for layer, multiple in multiples.items()}
 
 
 def decoding(options):
-    multiples = multiples_of_bare(decoding_steps, "decoding", 300, options)
+    steps = decoding_steps(options.device)
+    if instructions.under_valgrind():
+        instructions.dump_each(steps)
+        sys.exit(0)
+    multiples = multiples_of_bare(steps, 600, options.device)
+    if options.instructions:
+        counts = instructions.count_in_new_process(["-m", __spec__.name, "decoding"])
+        for layer in multiples:
+            multiples[layer] = (counts[layer] - counts["nothing"]) / (counts["bare"] - counts["nothing"])
+            print(f"{layer}: {multiples[layer]:.3f} times the instructions")
     share = (multiples["autoplace"] - 1) / (multiples["accelerate"] - 1)
     return [
         verdict(f"adds {share:.2f} of what accelerate adds (at most 0.6)", share <= 0.6),
@@ -66,8 +66,12 @@ def decoding(options):
 
 
 def training(options):
-    multiple = multiples_of_bare(training_steps, "training", 150, options)["autoplace"]
-    return [verdict(f"{multiple:.4f} times the bare step (at most 1.01)", multiple <= 1.01)]
+    met = []
+    for checkpointing in (False, True):
+        print("with checkpointing" if checkpointing else "without checkpointing")
+        multiple = multiples_of_bare(training_steps(options.device, checkpointing), 250, options.device)["autoplace"]
+        met.append(verdict(f"{multiple:.3f} times the bare step (at most 1.01)", multiple <= 1.01))
+    return met
 
 
 def two_devices(options):
@@ -160,8 +164,12 @@ def scaling(options):
 
 
 def importing(options):
-    code = "import time, torch; t = time.perf_counter(); import autoplace; print(1000 * (time.perf_counter() - t))"
-    spread = Spread.of([float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)])
+    def milliseconds(statement):
+        code = f"import time, torch; t = time.perf_counter(); {statement}; print(1000 * (time.perf_counter() - t))"
+        return Spread.of([float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)])
+
+    spread = milliseconds("import autoplace")
+    print(f"with the runtime, which loads at its first use: {milliseconds('from autoplace import *'):.1f} ms")
     return [verdict(f"{spread:.1f} ms (under 50)", spread.median < 50)]
 
 
@@ -173,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"), help="cpu (default) or cuda")
-    parser.add_argument("--instructions", action="store_true", help="judge by Valgrind's instruction counts (slow)")
+    parser.add_argument("--instructions", action="store_true", help="judge decoding by Valgrind's counts (slow)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")

@@ -26,6 +26,8 @@ def interleaved(steps, rounds, device, warm_up=3):
     """Seconds for each step in each round. The order rotates, so that a drift favours none."""
     names = list(steps)
     seconds = {name: [] for name in names}
+    gc.collect()
+    gc.freeze()  # or each round's collection would walk every imported library
     for round_ in range(-warm_up, rounds):
         gc.collect()
         gc.disable()
@@ -35,6 +37,7 @@ def interleaved(steps, rounds, device, warm_up=3):
             if round_ >= 0:
                 seconds[name].append(_now(device) - start)
         gc.enable()
+    gc.unfreeze()
     return seconds
 
 

@@ -23,19 +23,20 @@ def llama_map(model, first, second):
     return {"model.embed_tokens": first, "model.rotary_emb": first, **cut, "model.norm": second, "lm_head": second}
 
 
-def flux2_with_lora(heads):
+def flux2_with_lora(heads, checkpointing=True):
     torch.manual_seed(0)
-    size = {"num_layers": 2, "num_single_layers": 8, "num_attention_heads": heads, "attention_head_dim": 32}
+    size = {"num_layers": 2, "num_single_layers": 4, "num_attention_heads": heads, "attention_head_dim": 32}
     model = Flux2Transformer2DModel(in_channels=16, joint_attention_dim=48, axes_dims_rope=(8, 8, 8, 8), **size)
     targets = ["to_q", "to_k", "to_v", "to_qkv_mlp_proj"]
     model.add_adapter(LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
-    model.enable_gradient_checkpointing()
+    if checkpointing:
+        model.enable_gradient_checkpointing()
     return model.train()
 
 
 def flux2_map(model, first, second):
     device_map = {name: first for name, _ in model.named_children() if name != "single_transformer_blocks"}
-    device_map |= {f"single_transformer_blocks.{index}": (first, second)[index >= 2] for index in range(8)}
+    device_map |= {f"single_transformer_blocks.{index}": (first, second)[index >= 1] for index in range(4)}
     return device_map | {"norm_out": second, "proj_out": second}
 
 

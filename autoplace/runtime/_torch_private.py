@@ -75,12 +75,13 @@ jit_trace: Callable[[], object] = torch._C._get_tracing_state
 
 
 def has_other_hooks(module: nn.Module) -> bool:
-    pre_hooks = module._forward_pre_hooks
+    attributes = module.__dict__  # a module's own attribute lookup is slow
+    pre_hooks = attributes["_forward_pre_hooks"]
     return bool(
         len(pre_hooks) > (_OUR_HOOK in pre_hooks)
-        or module._forward_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        or attributes["_forward_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
         or module_globals._global_forward_pre_hooks
         or module_globals._global_forward_hooks
         or module_globals._global_backward_pre_hooks

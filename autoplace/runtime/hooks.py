@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.jit import ScriptModule
 
 from autoplace.components import suspension
@@ -48,7 +48,7 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
     module = site.module()
     if module is None:
         raise PlacementError("This is a shallow copy of an attached module that is gone. Call autoplace.attach on it.")
-    if is_compiling():
+    if is_dynamo_compiling():
         return private.call_with_hooks(module, *args, **kwargs)
     call = thread.call
     other_hooks = private.has_other_hooks(module)
@@ -67,6 +67,8 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
                     return module.forward(args[0])
             elif all_at(home, (*args, *kwargs.values())):
                 return module.forward(*args, **kwargs)
+    if is_compiling():  # an export, which is slower to ask about
+        return private.call_with_hooks(module, *args, **kwargs)
     function = functools.partial(private.call_with_hooks, module) if other_hooks else module.forward
     return enter(site, module, "forward", function, args, kwargs)
 

@@ -184,7 +184,8 @@ def test_functional_calls_and_vmap(rig):
 
 
 def test_importing_pulls_in_no_optional_library():
-    code = "import sys, autoplace; print(*{'transformers', 'diffusers', 'peft', 'accelerate'} & set(sys.modules))"
+    optional = {"transformers", "diffusers", "peft", "accelerate"}
+    code = f"import sys; from autoplace import *; print(*{optional} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""
 
 
