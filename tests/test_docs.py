@@ -28,7 +28,8 @@ def test_snippets_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", PAGES[page])
+    prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.S)
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
     assert [target for target in targets if not (ROOT / page).parent.joinpath(target).exists()] == []
 
 
