@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from autoplace.planning import wording
 from autoplace.planning.records import KINDS, Details, DeviceLoad, Place, place_of
-from autoplace.planning.sizes import in_unit_of
+from autoplace.planning.sizes import format_size, in_unit_of
 
 _WIDTH, _BAR = 100, 24
 _MARKS = dict(zip(KINDS, "#go+", strict=True))  # ASCII, so that any console or log can take it
@@ -27,7 +27,13 @@ def as_text(device_map: Mapping[str, Place], details: Details | None) -> str:
 
 
 def _table(loads: list[DeviceLoad]) -> list[str]:
-    unit, figure = in_unit_of(max(load.peak for load in loads))
+    fullest = max(load.peak for load in loads)
+    unit, in_unit = in_unit_of(fullest)
+
+    def figure(amount: int) -> str:
+        """A budget that dwarfs the model gets a unit of its own."""
+        return format_size(amount) if amount > 1024 * fullest else in_unit(amount)
+
     rows = [[unit, *KINDS, "free", "budget"]]
     for load in loads:
         amounts = [*(getattr(load, kind) for kind in KINDS), load.free, load.budget]

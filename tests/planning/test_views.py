@@ -57,3 +57,8 @@ def test_names_stay_text(tmp_path):
         assert name in page.text
         assert "script" not in page.tags
         assert "\x1b" not in str(shown)
+
+
+def test_a_budget_that_dwarfs_the_model_has_its_own_unit():
+    row = str(autoplace.plan(nn.Linear(32, 32), {0: "32GiB"})).splitlines()[4]
+    assert row.split()[1:9] == ["4.12", "0.00", "0.00", "0.00", "32.00", "GiB", "32.00", "GiB"]
