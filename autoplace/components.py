@@ -43,6 +43,14 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
+def ancestors(path: str) -> Iterator[str]:
+    """`path`, its parent and so on, down to ""."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""
+
+
 class _Suspension(threading.local):
     active = False
 

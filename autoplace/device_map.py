@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import nn
 
-from autoplace.components import join
+from autoplace.components import ancestors, join
 from autoplace.devices import DeviceLike, existing_device
 from autoplace.errors import PlacementError
 
@@ -52,7 +52,7 @@ def destinations(module: nn.Module, device_map: DeviceMap) -> dict[str, torch.de
     """Where each weight belongs. One that the map does not cover, such as a later adapter, joins its neighbours."""
     neighbours: DeviceMap = {}
     for key, device in device_map.items():
-        for prefix in _prefixes(key):
+        for prefix in ancestors(key):
             neighbours.setdefault(prefix, device)
     by_identity: dict[int, torch.device] = {}
     return {
@@ -68,20 +68,15 @@ def abridge(names: Collection[str]) -> str:
     return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
 
 
-def _prefixes(name: str) -> Iterator[str]:
-    """`a.b`, `a`, then the empty name."""
-    while name:
-        yield name
-        name = name.rpartition(".")[0]
-    yield ""
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS)
 
 
 def _lookup(name: str, device_map: DeviceMap) -> torch.device | None:
-    for prefix in _prefixes(name):
+    for prefix in ancestors(name):
         if prefix in device_map:
             return device_map[prefix]
-        unwrapped = ".".join(part for part in prefix.split(".") if part not in _WRAPPER_SEGMENTS)
-        if unwrapped in device_map:
+        if (unwrapped := _unwrapped(prefix)) in device_map:
             return device_map[unwrapped]
     return None
 
@@ -125,7 +120,7 @@ def _check_keys(components: Mapping[str, nn.Module], device_map: DeviceMap) -> N
     for component, module in components.items():
         known.update(name for name, _ in module.named_modules(prefix=component, remove_duplicate=False))
         known.update(name for name, _ in named_weights(module, component))
-    known |= {".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS) for name in known}
+    known |= {_unwrapped(name) for name in known}
     for key in device_map:
         if key not in known:
             longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))

@@ -12,6 +12,7 @@ import torch
 
 from autoplace.devices import CPU, accelerator_type, device_count, existing_device, parse_device, rank_variable
 from autoplace.errors import PlacementError
+from autoplace.sizes import bytes_per_unit
 
 RESERVE = 0.05
 _LARGEST = 2**53  # the search counts bytes in doubles
@@ -69,7 +70,7 @@ def parse_amount(amount: object, device: torch.device) -> int:
         if percent:
             nbytes = int(number * _total(amount, device) / 100) if number <= 100 else None
         elif prefix or number.denominator == 1:
-            nbytes = int(number * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+            nbytes = int(number * bytes_per_unit(prefix, bool(binary)))
     if nbytes is None or nbytes >= _LARGEST:
         raise PlacementError(
             f"{amount!r} is not an amount of memory for {device}. "

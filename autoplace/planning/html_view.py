@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterable, Mapping
 from html import escape
 
+from autoplace.components import ancestors
 from autoplace.planning import wording
-from autoplace.planning.maps import ancestors, lookup
+from autoplace.planning.maps import lookup
 from autoplace.planning.records import KINDS, Block, Details, DeviceLoad, Place, place_of
-from autoplace.planning.sizes import format_size
+from autoplace.sizes import format_size
 
 # Text takes the page's colour, so the picture suits light and dark notebooks. The fills are colour-blind safe.
 _STYLE = """<style>

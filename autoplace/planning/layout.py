@@ -17,7 +17,7 @@ from autoplace.planning.partition import Floats, partition
 from autoplace.planning.profile import Profile
 from autoplace.planning.records import DeviceLoad
 from autoplace.planning.timeline import Ints
-from autoplace.planning.units import Unit, tie_groups
+from autoplace.planning.units import Unit
 
 _MOST_CPU_CANDIDATES = 8  # every subset of them is tried
 
@@ -34,9 +34,10 @@ class Layout(NamedTuple):
 class Demand:
     """The memory that any set of units needs on one device."""
 
-    def __init__(self, units: list[Unit], residents: list[Resident], profile: Profile | None) -> None:
-        self.units, self.residents, self.profile = units, residents, profile
-        self.groups = tie_groups(units)
+    def __init__(
+        self, units: list[Unit], groups: list[int], residents: list[Resident], profile: Profile | None
+    ) -> None:
+        self.units, self.groups, self.residents, self.profile = units, groups, residents, profile
         self.order = _execution_order(units, profile.order if profile else [])
         self._bytes = dict(zip(Resident._fields, np.array(residents, dtype=np.float64).T, strict=True))
         self._at_step = self._bytes["weights"] + self._bytes["gradients"]
@@ -139,7 +140,7 @@ def _cut(demand: Demand, budgets: Mapping[torch.device, Budget], pins: Mapping[i
 
     device_of = dict(pins)
     if chain:
-        bounds = partition(len(chain), [budgets[device].nbytes for device in accelerators], costs).bounds
+        bounds = partition(len(chain), [budgets[device].nbytes for device in accelerators], costs)
         for device, (start, end) in zip(accelerators, itertools.pairwise(bounds), strict=True):
             device_of.update(dict.fromkeys(chain[start:end], device))
     devices = [device_of[group] for group in demand.groups]

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
+from autoplace.components import ancestors
 from autoplace.planning.records import Place
 
 Value = TypeVar("Value")
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """`path`, its parent and so on, down to ""."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
 
 
 def lookup(mapping: Mapping[str, Value], path: str) -> Value | None:

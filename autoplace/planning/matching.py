@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autoplace.components import join
+from autoplace.components import ancestors, join
 from autoplace.errors import PlacementError
 from autoplace.planning import _torch_private as private
-from autoplace.planning.maps import ancestors, lookup, relative
+from autoplace.planning.maps import lookup, relative
 from autoplace.planning.records import Details, Place, place_of
-from autoplace.planning.sizes import format_size, listed
 from autoplace.planning.stored import adapter_tensors, logical_shape, own_tensors, stored_bytes
+from autoplace.planning.wording import listed
+from autoplace.sizes import format_size
 
 _PEFT_PREFIX = "base_model.model"
 _SLACK = 0.02  # for the scales of weights that were quantised after planning

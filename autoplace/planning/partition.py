@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,11 @@ Floats: TypeAlias = NDArray[np.float64]
 Costs: TypeAlias = Callable[[int, int], tuple[Floats, Floats]]
 
 
-class Partition(NamedTuple):
-    bounds: list[int]  # device d takes the items from bounds[d] up to bounds[d + 1]
-    share: float  # of its budget, on the fullest device
-
-
-def partition(count: int, budgets: Sequence[int], costs: Costs) -> Partition:
+def partition(count: int, budgets: Sequence[int], costs: Costs) -> list[int]:
     """Minimise the largest share of a budget, then the bytes received, then the unevenness of the shares.
 
-    Costs need not grow with the number of items, and a device may take none.
+    Device d takes the items from `bounds[d]` up to `bounds[d + 1]`, which may be none. Costs need not grow with the
+    number of items.
     """
 
     sizes = [max(budget, 0.5) for budget in budgets]
@@ -53,7 +49,7 @@ def partition(count: int, budgets: Sequence[int], costs: Costs) -> Partition:
     bounds = [count]
     for device in range(len(budgets), 0, -1):
         bounds.insert(0, int(came_from[device, bounds[0]]))
-    return Partition(bounds, float(limit))
+    return bounds
 
 
 def _table(devices: int, count: int) -> Floats:

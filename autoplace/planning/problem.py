@@ -58,7 +58,7 @@ class Problem:
                 trained = {self.units[index].component for index in training}
                 self._profiles[key] = profile(self.components, self.examples, self.units, inventory, trained)
             recorded = self._profiles[key]
-        demand = Demand(self.units, residents, recorded)
+        demand = Demand(self.units, self._groups, residents, recorded)
         return Solution(inventory, demand, lay_out(demand, self.budgets, pins))
 
     def _held(self) -> dict[torch.device, int]:

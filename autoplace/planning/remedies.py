@@ -17,7 +17,8 @@ from autoplace.planning.layout import Layout
 from autoplace.planning.problem import Problem, Solution
 from autoplace.planning.records import KINDS, DeviceLoad
 from autoplace.planning.settings import Settings
-from autoplace.planning.sizes import format_size, in_unit_of, listed, round_up
+from autoplace.planning.wording import listed
+from autoplace.sizes import format_size, in_unit_of, round_up
 
 
 class Change(NamedTuple):

@@ -20,8 +20,9 @@ from autoplace.planning.records import Block, CpuEstimate, Details, Place, place
 from autoplace.planning.remedies import explain
 from autoplace.planning.result import Plan
 from autoplace.planning.settings import Settings
-from autoplace.planning.sizes import format_size, listed
 from autoplace.planning.units import is_callable
+from autoplace.planning.wording import listed
+from autoplace.sizes import format_size
 
 
 def best_plan(problem: Problem, settings: Settings, shell: bool = False, notes: Sequence[str] = ()) -> Plan:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from autoplace.planning import wording
 from autoplace.planning.records import KINDS, Details, DeviceLoad, Place, place_of
-from autoplace.planning.sizes import format_size, in_unit_of
+from autoplace.sizes import format_size, in_unit_of
 
 _WIDTH, _BAR = 100, 24
 _MARKS = dict(zip(KINDS, "#go+", strict=True))  # ASCII, so that any console or log can take it

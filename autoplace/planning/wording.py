@@ -1,4 +1,4 @@
-"""The sentences and module lists that the text and HTML views share."""
+"""The sentences and lists that a plan's views and messages share."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ def notes(details: Details) -> list[str]:
         for name, (flops, seconds) in details.cpu_estimates.items()
     ]
     return lines + details.notes
+
+
+def listed(words: list[str]) -> str:
+    return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)
 
 
 def _rounded(value: float) -> str:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from typing import NamedTuple
 
 import torch
+
+from autoplace.sizes import format_size
+
+_size = functools.partial(format_size, decimals=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +84,3 @@ def _advice(copy: Copy, clues: Clues) -> str | None:
 
 def _short(location: str) -> str:
     return location.removeprefix(os.getcwd() + os.sep).rpartition(f"site-packages{os.sep}")[2]
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GiB"

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoplace.components import join
 from autoplace.runtime import _torch_private as private
 from autoplace.runtime import frames, trace_view
-from autoplace.runtime.site import Site
+from autoplace.runtime.site import Site, site_of
 from autoplace.runtime.state import Call
 from autoplace.runtime.trace_view import Clues, Copy
 
@@ -118,7 +118,7 @@ def _holder(site: Site | None, tensor: torch.Tensor) -> tuple[str | None, bool]:
     caller = frames.user_frame()[0].f_locals.get("self")
     owners = [(site.path, site.module())] if site else []
     if isinstance(caller, nn.Module):
-        owners.append((getattr(vars(caller).get("_autoplace"), "path", ""), caller))
+        owners.append((getattr(site_of(caller), "path", ""), caller))
     for path, owner in owners:
         for name, weight in (*owner.named_parameters(), *owner.named_buffers()):  # type: ignore[union-attr]
             if weight is base:

@@ -11,6 +11,7 @@ from typing import Self
 import torch
 
 from autoplace.errors import PlacementError
+from autoplace.sizes import bytes_per_unit
 from autoplace.testing import _backend
 from autoplace.testing._machine import Copy, machine
 
@@ -103,4 +104,4 @@ def _to_bytes(limit: object) -> int:
     if match is None:
         raise PlacementError(f"{limit!r} is not an amount of memory. Give bytes, or text such as '24GiB' or '500 MB'.")
     number, prefix, binary = match.groups()
-    return int(Decimal(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+    return int(Decimal(number) * bytes_per_unit(prefix, bool(binary)))

@@ -45,8 +45,8 @@ def test_any_costs_give_the_least_share_and_then_the_least_traffic(count, budget
         cells = [(device, *bounds) for device, bounds in enumerate(ranges)]
         return max(need[cell] / budgets[cell[0]] for cell in cells), sum(received[cell] for cell in cells)
 
-    found = partition(count, budgets, lambda device, i: (need[device, i, i:], received[device, i, i:]))
-    assert score(itertools.pairwise(found.bounds)) == min(map(score, every_cut(count, len(budgets))))
+    bounds = partition(count, budgets, lambda device, i: (need[device, i, i:], received[device, i, i:]))
+    assert score(itertools.pairwise(bounds)) == min(map(score, every_cut(count, len(budgets))))
 
 
 def test_devices_that_do_not_decide_the_optimum_share_evenly():
