@@ -4,14 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import gc
-from typing import NamedTuple
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoplace.testing._machine import machine
+from autoplace.testing._device_rule import WAIT_FOR_DEVICE
+from autoplace.testing._machine import Copy, machine
 
 SIMULATED_DEVICES = 4
 CPU = torch.device("cpu")
@@ -43,12 +43,6 @@ def scatter(model, device_map):
     return model
 
 
-class Copy(NamedTuple):
-    source: torch.device
-    target: torch.device
-    nbytes: int
-
-
 class Rig:
     """`a` and `b` are two different devices. With one GPU, `a` is the CPU."""
 
@@ -57,6 +51,10 @@ class Rig:
         self.backend = torch.get_device_module(kind)
         self.devices = [torch.device(kind, index) for index in range(self.backend.device_count())]
         self.a, self.b = self.devices[:2] if len(self.devices) > 1 else (CPU, self.devices[0])
+
+    def split(self, layout):
+        """One of `tiny`'s maps, on the pair of devices."""
+        return {name: (self.a, self.b)[index] for name, index in layout.items()}
 
     def accelerators(self, count):
         if count > len(self.devices):
@@ -164,11 +162,6 @@ class CudaRig(Rig):
 class CountTraffic(TorchDispatchMode):
     """Counts on real devices what the simulated ones count for themselves."""
 
-    WAITS = frozenset(
-        {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
-        | {"_unique2", "unique_dim", "unique_consecutive"}
-    )
-
     def __init__(self):
         super().__init__()
         self.counts = Counts()
@@ -190,7 +183,7 @@ class CountTraffic(TorchDispatchMode):
             for index in indices:
                 self._copied(index, result.device, False)
             self.counts.syncs += name == "index" and any(x.dtype == torch.bool and x.is_cuda for x in indices)
-        elif name in self.WAITS:
+        elif name in WAIT_FOR_DEVICE:
             self.counts.syncs += args[0].is_cuda
         return result
 

@@ -14,12 +14,16 @@ def flux2():
 
 
 def flux2_pipeline():
-    """Renders `pipe(prompt="a red square", **RENDER)`. Every call gives the same weights."""
+    """Every call gives the same weights."""
     from examples import toy_flux2
 
     pipe = toy_flux2.pipeline()
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def render(pipe, prompt="a red square", **options):
+    return pipe(prompt=prompt, generator=torch.Generator().manual_seed(1), **RENDER | options).images
 
 
 def flux2_inputs():

@@ -14,7 +14,7 @@ _TAKE_HOST_INDICES = {"index", "_index_put_impl_"}
 # The position of a 0-d value that may be on any device.
 _FETCH_VALUE = {"fill_": 1, "masked_fill_": 2, "index_fill_": 3, "_index_put_impl_": 2}
 # The host needs their result, or its size, before it can go on.
-_WAIT_FOR_DEVICE = {
+WAIT_FOR_DEVICE = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
     *("_unique2", "unique_dim", "unique_consecutive"),
 }
@@ -31,7 +31,7 @@ class DeviceRule:
         self.checks_all = private.full_name(op) in private.operators_with_device_check()
 
     def count_syncs(self, args: Sequence[Any]) -> None:
-        if self.name in _WAIT_FOR_DEVICE or (
+        if self.name in WAIT_FOR_DEVICE or (
             self.name == "index" and any(x.dtype == torch.bool and not x.is_cpu for x in _tensors(args[1]))
         ):
             machine.syncs += 1

@@ -44,10 +44,6 @@ def from_disk(saved_pipeline, data):
     return [f"--model={saved_pipeline}", f"--data={data}", "--resolution=16", "--tokens=8", "--lr=1e-2"]
 
 
-def render(pipe):
-    return pipe(prompt="a red square", generator=torch.Generator().manual_seed(1), **tiny.RENDER).images
-
-
 def put_on_one_device(pipe, device):
     """By hand, with no autoplace: the transformer and the VAE on `device`, and the encoder on the CPU."""
     pipe.transformer.to(device)
@@ -104,9 +100,9 @@ def test_the_default_run_learns_and_saves_an_adapter_that_diffusers_loads(tmp_pa
     assert after < 0.9 * before
 
     pipe = tiny.flux2_pipeline()
-    bare = render(pipe)
+    bare = tiny.render(pipe)
     pipe.load_lora_weights(tmp_path / "flux2-lora", weight_name="pytorch_lora_weights.safetensors")
-    assert (render(pipe) - bare).abs().max() > 1e-2
+    assert (tiny.render(pipe) - bare).abs().max() > 1e-2
 
 
 def test_a_pipeline_on_disk_encodes_each_caption_once_and_saves_what_it_trained(

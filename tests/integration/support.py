@@ -10,11 +10,6 @@ from tests import tiny
 from tests.rig import MISMATCH, on, scatter
 
 
-def split(rig, layout):
-    """One of `tiny`'s maps, on the rig's pair of devices."""
-    return {name: (rig.a, rig.b)[index] for name, index in layout.items()}
-
-
 def complete(model, device_map):
     """The same map with no overlapping keys, as the loaders need."""
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import autoplace
 from tests import tiny
-from tests.integration.support import devices_of, fails_when_placed_by_hand, flux2_with_lora, split, text_batch, twins
+from tests.integration.support import devices_of, fails_when_placed_by_hand, flux2_with_lora, text_batch, twins
 from tests.rig import gradients, on, same, scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*map")
@@ -56,7 +56,7 @@ CASES = {
 def test_a_prepared_model_keeps_its_map_and_trains_as_on_one_device(rig, case, precision):
     rig.accelerators(2)
     build, layout, make_batch = CASES[case]
-    (model, whole), batches, device_map = twins(build), [make_batch() for _ in range(4)], split(rig, layout)
+    (model, whole), batches, device_map = twins(build), [make_batch() for _ in range(4)], rig.split(layout)
     fails_when_placed_by_hand(model, device_map, batches[0])
     by_hand = scatter(model, device_map)
     wanted = devices_of(by_hand)
@@ -78,7 +78,7 @@ def test_a_map_with_the_cpu_survives_and_trains_there(rig):
 def test_unwrapping_takes_off_the_autocast_and_keeps_the_placement(rig):
     first, _ = rig.accelerators(2)
     (model, whole), batch = twins(tiny.llama), text_batch()
-    loop = Loop(autoplace.attach(model, split(rig, tiny.LLAMA_SPLIT)), [batch], "bf16")
+    loop = Loop(autoplace.attach(model, rig.split(tiny.LLAMA_SPLIT)), [batch], "bf16")
     unwrapped = loop.accelerator.unwrap_model(loop.model, keep_fp32_wrapper=False)
     same(unwrapped(**on(first, batch)).logits, whole(**batch).logits)
     same(unwrapped.forward(**on(first, batch)).logits, whole(**batch).logits)
@@ -89,7 +89,7 @@ def test_attach_and_detach_after_prepare_keep_the_autocast(rig):
     (model, whole), batches = twins(tiny.llama), [text_batch() for _ in range(2)]
     loop, reference = Loop(model, batches, "bf16"), Loop(whole, batches, "bf16")
     want = reference.model(**on(first, batches[0])).logits
-    same(autoplace.attach(model, split(rig, tiny.LLAMA_SPLIT))(**on(first, batches[0])).logits, want)
+    same(autoplace.attach(model, rig.split(tiny.LLAMA_SPLIT))(**on(first, batches[0])).logits, want)
     autoplace.detach(model)
     same(loop.model.to(first)(**on(first, batches[0])).logits, want)
 
@@ -97,7 +97,7 @@ def test_attach_and_detach_after_prepare_keep_the_autocast(rig):
 def test_a_resumed_run_equals_an_unbroken_one(rig, tmp_path):
     rig.accelerators(2)
     (model, whole), batches = twins(tiny.llama), [text_batch() for _ in range(4)]
-    device_map = split(rig, tiny.LLAMA_SPLIT)
+    device_map = rig.split(tiny.LLAMA_SPLIT)
     unbroken = Loop(whole, batches)
     unbroken.epoch()
     before = Loop(autoplace.attach(model, device_map), batches)

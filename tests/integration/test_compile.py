@@ -12,7 +12,6 @@ from tests.integration.support import (
     flux2_step,
     flux2_with_lora,
     lora,
-    split,
     text_batch,
     twins,
 )
@@ -62,8 +61,8 @@ def check_steps(rig, case, call, model, whole):
 def test_the_whole_model_is_one_graph(rig, backend, case, hooks):
     build, layout, make_inputs, _ = CASES[case]
     model, whole = twins(build)
-    fails_when_placed_by_hand(model, split(rig, layout), make_inputs())
-    autoplace.attach(model, split(rig, layout), hooks=hooks)
+    fails_when_placed_by_hand(model, rig.split(layout), make_inputs())
+    autoplace.attach(model, rig.split(layout), hooks=hooks)
     check_steps(rig, case, torch.compile(model, backend=backend, fullgraph=True), model, whole)
     assert backend.frame_count == 1
 
@@ -71,7 +70,7 @@ def test_the_whole_model_is_one_graph(rig, backend, case, hooks):
 def test_compiling_in_place_with_checkpointing(rig, backend):
     model, whole = twins(short_flux2)
     model.enable_gradient_checkpointing()
-    autoplace.attach(model, split(rig, tiny.FLUX2_SPLIT)).compile(backend=backend, fullgraph=True)
+    autoplace.attach(model, rig.split(tiny.FLUX2_SPLIT)).compile(backend=backend, fullgraph=True)
     check_steps(rig, "flux2_lora", model, model, whole)
     assert backend.frame_count == 1
 
@@ -82,10 +81,10 @@ def test_each_flux2_block(rig, backend, attach_first, checkpointed):
     if checkpointed:
         model.enable_gradient_checkpointing()
     if attach_first:
-        autoplace.attach(model, split(rig, tiny.FLUX2_SPLIT))
+        autoplace.attach(model, rig.split(tiny.FLUX2_SPLIT))
     model.compile_repeated_blocks(backend=backend, fullgraph=True)
     if not attach_first:
-        autoplace.attach(model, split(rig, tiny.FLUX2_SPLIT))
+        autoplace.attach(model, rig.split(tiny.FLUX2_SPLIT))
     check_steps(rig, "flux2_lora", model, model, whole)
     # One graph for each class of block on each device, and one more for the first block, whose input needs no gradient.
     assert 0 < backend.frame_count <= 4
@@ -105,7 +104,7 @@ def flux2_with_dropout(rig):
     model = tiny.flux2().requires_grad_(False)
     del model.transformer_blocks[:], model.single_transformer_blocks[2:]
     model.add_adapter(lora("to_qkv_mlp_proj", lora_dropout=0.5))
-    return autoplace.attach(model.train(), split(rig, tiny.FLUX2_SPLIT))
+    return autoplace.attach(model.train(), rig.split(tiny.FLUX2_SPLIT))
 
 
 def test_dropout_under_checkpointing_is_right_in_compiled_blocks(rig, backend):

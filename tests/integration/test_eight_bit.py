@@ -10,7 +10,7 @@ from torch import nn
 
 import autoplace
 from tests import tiny
-from tests.integration.support import complete, devices_of, flux2_step, lora, split, text_batch
+from tests.integration.support import complete, devices_of, flux2_step, lora, text_batch
 from tests.rig import CPU, MISMATCH, gradients, on, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*map", "ignore:MatMul8bitLt")
@@ -96,7 +96,7 @@ def kinds(model):
 def test_a_split_trains_as_one_device_does(rig, quantiser):
     first, second = rig.accelerators(2)
     model, whole, inputs = build(quantiser), on_one_device(quantiser, first), on(first, tiny.flux2_inputs())
-    autoplace.attach(model, split(rig, tiny.FLUX2_SPLIT))
+    autoplace.attach(model, rig.split(tiny.FLUX2_SPLIT))
     assert set(devices_of(model).values()) == {first, second}
     assert kinds(model) == kinds(whole)
     for _ in range(2):
@@ -115,7 +115,7 @@ def test_a_split_trains_as_one_device_does(rig, quantiser):
 def test_parking_and_coming_back_change_nothing(rig, quantiser):
     first, second = rig.accelerators(2)
     inputs = on(first, tiny.flux2_inputs())
-    model = autoplace.attach(build(quantiser), split(rig, tiny.FLUX2_SPLIT))
+    model = autoplace.attach(build(quantiser), rig.split(tiny.FLUX2_SPLIT))
     with torch.no_grad():
         want, wanted, used = model(**inputs).sample, (devices_of(model), kinds(model)), rig.used(second)
         model.to("cpu")
@@ -134,7 +134,7 @@ def test_quantising_after_attach(rig, quantiser):
     torch.manual_seed(0)
     model = tiny.flux2().requires_grad_(False)
     model.add_adapter(lora("to_q", "to_qkv_mlp_proj"))
-    wanted = devices_of(autoplace.attach(model, split(rig, tiny.FLUX2_SPLIT)))
+    wanted = devices_of(autoplace.attach(model, rig.split(tiny.FLUX2_SPLIT)))
     QUANTISERS[quantiser](model)
     model.to(first)  # bitsandbytes makes its layers on the CPU
     assert devices_of(model).items() >= wanted.items()

@@ -6,7 +6,7 @@ from accelerate import cpu_offload
 
 import autoplace
 from tests import tiny
-from tests.integration.support import complete, devices_of, flux2_step, split, text_batch, twins
+from tests.integration.support import complete, devices_of, flux2_step, text_batch, twins
 from tests.rig import CPU, gradients, on, same
 
 CASES = {
@@ -36,7 +36,7 @@ def step(model, inputs):
 def test_attach_moves_no_weight_and_a_call_copies_nothing_twice(rig, tmp_path, case, with_map):
     first, _ = rig.accelerators(2)
     build, layout, make_inputs = CASES[case]
-    (direct, whole), inputs, device_map = twins(build), make_inputs(), split(rig, layout)
+    (direct, whole), inputs, device_map = twins(build), make_inputs(), rig.split(layout)
     model = load(whole, tmp_path, device_map)
     with rig.watch() as attaching:
         autoplace.attach(model, device_map if with_map else None)
@@ -55,7 +55,7 @@ def test_attach_moves_no_weight_and_a_call_copies_nothing_twice(rig, tmp_path, c
 
 def test_checkpointed_dropout_is_right_only_after_attach(rig, tmp_path):
     first, _ = rig.accelerators(2)
-    model, inputs = load(tiny.flux2(), tmp_path, split(rig, tiny.FLUX2_SPLIT)), on(first, tiny.flux2_inputs())
+    model, inputs = load(tiny.flux2(), tmp_path, rig.split(tiny.FLUX2_SPLIT)), on(first, tiny.flux2_inputs())
     for block in model.single_transformer_blocks:
         block.norm = torch.nn.Sequential(block.norm, torch.nn.Dropout(0.5))
 
@@ -76,7 +76,7 @@ def test_checkpointed_dropout_is_right_only_after_attach(rig, tmp_path):
 def test_a_loaded_model_takes_a_new_map_and_keeps_it(rig, tmp_path):
     first, second = rig.accelerators(2)
     whole, batch = tiny.llama(), text_batch()
-    model = autoplace.attach(load(whole, tmp_path, split(rig, tiny.LLAMA_SPLIT)), {"": second, "model.layers.3": first})
+    model = autoplace.attach(load(whole, tmp_path, rig.split(tiny.LLAMA_SPLIT)), {"": second, "model.layers.3": first})
     wanted = devices_of(model)
     assert (wanted["model.embed_tokens.weight"], wanted["model.layers.3.mlp.up_proj.weight"]) == (second, first)
     assert devices_of(model.to("cpu").to(first)) == wanted
@@ -86,7 +86,7 @@ def test_a_loaded_model_takes_a_new_map_and_keeps_it(rig, tmp_path):
 def test_detach_leaves_a_loaded_model_working(rig, tmp_path):
     first, _ = rig.accelerators(2)
     whole, batch = tiny.llama(), text_batch()
-    model = load(whole, tmp_path, split(rig, tiny.LLAMA_SPLIT))
+    model = load(whole, tmp_path, rig.split(tiny.LLAMA_SPLIT))
     loaded_map = dict(model.hf_device_map)
     autoplace.detach(autoplace.attach(model))
     assert model.hf_device_map == loaded_map
@@ -100,7 +100,7 @@ def test_offloaded_modules_stay_offloaded_and_work(rig, tmp_path, case, block, s
     first, _ = rig.accelerators(2)
     build, layout, make_inputs = CASES[case]
     whole, inputs = build(), make_inputs()
-    model = load(whole, tmp_path, split(rig, layout) | {block: store}, offload_folder=tmp_path / "offload")
+    model = load(whole, tmp_path, rig.split(layout) | {block: store}, offload_folder=tmp_path / "offload")
     autoplace.attach(model)
     for _ in range(2):
         output = model(**on(first, inputs))[0]

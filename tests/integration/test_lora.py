@@ -16,7 +16,6 @@ from tests.integration.support import (
     flux2_step,
     flux2_with_lora,
     lora,
-    split,
     text_batch,
     twins,
 )
@@ -38,7 +37,7 @@ def llama_step(model, batch):
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("order", ["attach_first", "peft_first", "attach_twice"])
 def test_peft_in_any_order(rig, order, adapter):
-    (model, whole), batch, device_map = twins(tiny.llama), text_batch(), split(rig, tiny.LLAMA_SPLIT)
+    (model, whole), batch, device_map = twins(tiny.llama), text_batch(), rig.split(tiny.LLAMA_SPLIT)
     fails_when_placed_by_hand(model, device_map, batch)
     whole = get_peft_model(whole, ADAPTERS[adapter]())
     if order != "peft_first":
@@ -73,7 +72,7 @@ def test_peft_loads_merges_and_unloads(rig, tmp_path, with_the_cpu):
     adapted = get_peft_model(copy.deepcopy(bare), lora("q_proj", "down_proj"))
     adapted.save_pretrained(tmp_path)
     want = adapted(**batch).logits
-    device_map = split(rig, tiny.LLAMA_SPLIT) | ({"model.layers.1": CPU} if with_the_cpu else {})
+    device_map = rig.split(tiny.LLAMA_SPLIT) | ({"model.layers.1": CPU} if with_the_cpu else {})
     wanted = devices_of(autoplace.attach(model, device_map))
     placed = on(rig.a, batch)
 
@@ -93,7 +92,7 @@ def test_transformers_loads_an_adapter(rig, tmp_path, with_the_cpu):
     (model, whole), batch = twins(tiny.llama), text_batch()
     whole = get_peft_model(whole, lora("q_proj"))
     whole.save_pretrained(tmp_path)
-    autoplace.attach(model, split(rig, tiny.LLAMA_SPLIT) | ({"model.layers.1": CPU} if with_the_cpu else {}))
+    autoplace.attach(model, rig.split(tiny.LLAMA_SPLIT) | ({"model.layers.1": CPU} if with_the_cpu else {}))
     model.load_adapter(str(tmp_path))
     for layer in model.model.layers:
         assert len(set(devices_of(layer).values())) == 1
@@ -102,7 +101,7 @@ def test_transformers_loads_an_adapter(rig, tmp_path, with_the_cpu):
 
 @pytest.mark.parametrize("attach_first", [False, True])
 def test_diffusers_adds_an_adapter(rig, attach_first):
-    whole, inputs, device_map = flux2_with_lora(), tiny.flux2_inputs(), split(rig, tiny.FLUX2_SPLIT)
+    whole, inputs, device_map = flux2_with_lora(), tiny.flux2_inputs(), rig.split(tiny.FLUX2_SPLIT)
     fails_when_placed_by_hand(whole, device_map, inputs)
     model = tiny.flux2().requires_grad_(False)
     if attach_first:
@@ -126,15 +125,12 @@ def test_a_pipeline_loads_fuses_and_unloads(rig, tmp_path):
     }
 
     def images(pipe):
-        def render():
-            return pipe(prompt="a red square", generator=torch.Generator().manual_seed(1), **tiny.RENDER).images
-
-        yield render()
+        yield tiny.render(pipe)
         pipe.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors")
-        yield render()
+        yield tiny.render(pipe)
         pipe.fuse_lora()
         pipe.unload_lora_weights()
-        yield render()
+        yield tiny.render(pipe)
 
     pipe = autoplace.attach(tiny.flux2_pipeline(), device_map)
     wanted = devices_of(pipe.transformer)
@@ -166,7 +162,7 @@ def side_network(model):
 @pytest.mark.parametrize("order", ["network_first", "model_first", "together"])
 def test_adapters_in_a_separate_network(rig, order, checkpointed):
     (model, whole), inputs = twins(lambda: tiny.flux2().requires_grad_(False)), tiny.flux2_inputs()
-    device_map, placed = split(rig, tiny.FLUX2_SPLIT), on(rig.a, inputs)
+    device_map, placed = rig.split(tiny.FLUX2_SPLIT), on(rig.a, inputs)
     half_attached = autoplace.attach(copy.deepcopy(model), device_map, repair="never")
     side_network(half_attached).to(rig.a)
     with pytest.raises(RuntimeError, match=MISMATCH):

@@ -7,7 +7,7 @@ from torch import nn
 
 import autoplace
 from tests import tiny
-from tests.integration.support import devices_of, flux2_step, lora, split, text_batch, twins
+from tests.integration.support import devices_of, flux2_step, lora, text_batch, twins
 from tests.rig import CPU, gradients, on, same, scatter
 
 MOVES = {
@@ -22,7 +22,7 @@ MOVES = {
 @pytest.mark.parametrize("move", MOVES)
 def test_a_move_keeps_the_map_and_the_result(rig, move):
     first, _ = rig.accelerators(2)
-    (model, whole), inputs, device_map = twins(tiny.flux2), tiny.flux2_inputs(), split(rig, tiny.FLUX2_SPLIT)
+    (model, whole), inputs, device_map = twins(tiny.flux2), tiny.flux2_inputs(), rig.split(tiny.FLUX2_SPLIT)
     by_hand = scatter(model, device_map)
     wanted = devices_of(by_hand)
     MOVES[move](by_hand, first)
@@ -39,7 +39,7 @@ def test_a_move_keeps_the_map_and_the_result(rig, move):
 @pytest.mark.filterwarnings("ignore:.*map")
 def test_parking_frees_the_devices_and_each_weight_comes_straight_back(rig):
     first, second = rig.accelerators(2)
-    model = autoplace.attach(tiny.flux2(), split(rig, tiny.FLUX2_SPLIT))
+    model = autoplace.attach(tiny.flux2(), rig.split(tiny.FLUX2_SPLIT))
     weights = list(model.parameters())
     with rig.watch() as seen:
         model.to(first)
@@ -58,7 +58,7 @@ def test_parking_frees_the_devices_and_each_weight_comes_straight_back(rig):
 def test_a_move_with_a_dtype_casts(rig):
     first, _ = rig.accelerators(2)
     (model, whole), batch = twins(tiny.llama), on(first, text_batch())
-    wanted = devices_of(autoplace.attach(model, split(rig, tiny.LLAMA_SPLIT)))
+    wanted = devices_of(autoplace.attach(model, rig.split(tiny.LLAMA_SPLIT)))
     model.to(first, torch.bfloat16)
     assert devices_of(model) == wanted
     same(model(**batch).logits, whole.to(first, torch.bfloat16)(**batch).logits)
@@ -67,7 +67,7 @@ def test_a_move_with_a_dtype_casts(rig):
 @pytest.mark.filterwarnings("ignore:.*map")
 def test_adapters_added_later_are_parked_and_restored_with_their_layers(rig):
     first, _ = rig.accelerators(2)
-    model = get_peft_model(autoplace.attach(tiny.llama(), split(rig, tiny.LLAMA_SPLIT)), lora("q_proj"))
+    model = get_peft_model(autoplace.attach(tiny.llama(), rig.split(tiny.LLAMA_SPLIT)), lora("q_proj"))
     batch = on(first, text_batch())
     wanted, logits = devices_of(model), model(**batch).logits
     model.to("cpu").to(first)
@@ -88,4 +88,4 @@ def test_training_goes_on_after_parking(rig):
             model.to("cpu")
         return samples
 
-    same(train(autoplace.attach(model, split(rig, tiny.FLUX2_SPLIT))), train(whole))
+    same(train(autoplace.attach(model, rig.split(tiny.FLUX2_SPLIT))), train(whole))

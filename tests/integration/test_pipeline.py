@@ -1,20 +1,15 @@
 """A whole diffusers pipeline: the encoder on the CPU, the transformer split, the VAE on a device."""
 
 import pytest
-import torch
 from diffusers import Flux2Pipeline
 from PIL import Image
 
 import autoplace
 from tests import tiny
-from tests.integration.support import devices_of, split
+from tests.integration.support import devices_of
 from tests.rig import CPU, MISMATCH, same, scatter
 
 MODELS = ("text_encoder", "transformer", "vae")
-
-
-def render(pipe, **options):
-    return pipe(prompt="a red square", generator=torch.Generator().manual_seed(1), **tiny.RENDER | options).images
 
 
 def placement(pipe):
@@ -22,7 +17,7 @@ def placement(pipe):
 
 
 def map_of(rig):
-    transformer = {f"transformer.{name}".rstrip("."): device for name, device in split(rig, tiny.FLUX2_SPLIT).items()}
+    transformer = {f"transformer.{name}".rstrip("."): device for name, device in rig.split(tiny.FLUX2_SPLIT).items()}
     return {"text_encoder": "cpu", "vae": rig.b} | transformer
 
 
@@ -33,18 +28,18 @@ def test_a_planned_pipeline_renders_the_one_device_image(rig):
     assert autoplace.attach(pipe, plan) is pipe
     encoder, transformer, vae = (set(devices.values()) for devices in placement(pipe).values())
     assert (encoder, transformer, CPU in vae) == ({CPU}, {first, second}, False)
-    same(render(pipe), render(tiny.flux2_pipeline()))
+    same(tiny.render(pipe), tiny.render(tiny.flux2_pipeline()))
 
     autoplace.detach(pipe)
     with pytest.raises(RuntimeError, match=MISMATCH):
-        render(pipe)
+        tiny.render(pipe)
 
 
 def test_the_encoder_computes_on_the_cpu(rig):
     pipe, seen = tiny.flux2_pipeline(), []
     autoplace.attach(pipe, map_of(rig))
     pipe.text_encoder.model.language_model.norm.register_forward_hook(lambda _, args, out: seen.append(out.device))
-    render(pipe)
+    tiny.render(pipe)
     assert seen == [CPU]
 
 
@@ -53,9 +48,9 @@ def test_a_reference_image_goes_through_the_vae(rig):
     by_hand = tiny.flux2_pipeline()
     by_hand.vae = scatter(by_hand.vae, {"": rig.b})
     with pytest.raises(RuntimeError, match=MISMATCH):
-        render(by_hand, image=picture)
+        tiny.render(by_hand, image=picture)
     pipe = autoplace.attach(tiny.flux2_pipeline(), map_of(rig))
-    same(render(pipe, image=picture), render(tiny.flux2_pipeline(), image=picture))
+    same(tiny.render(pipe, image=picture), tiny.render(tiny.flux2_pipeline(), image=picture))
 
 
 @pytest.mark.filterwarnings("ignore:.*map")
@@ -66,9 +61,9 @@ def test_the_map_survives_pipe_to(rig, parked):
     if parked:
         assert {device for model in placement(pipe.to("cpu")).values() for device in model.values()} == {CPU}
     assert placement(pipe.to(rig.devices[0])) == wanted
-    same(render(pipe), render(tiny.flux2_pipeline()))
+    same(tiny.render(pipe), tiny.render(tiny.flux2_pipeline()))
 
 
 def test_a_saved_pipeline_loads_as_an_ordinary_one(rig, tmp_path):
     autoplace.attach(tiny.flux2_pipeline(), map_of(rig)).save_pretrained(tmp_path)
-    same(render(Flux2Pipeline.from_pretrained(tmp_path)), render(tiny.flux2_pipeline()))
+    same(tiny.render(Flux2Pipeline.from_pretrained(tmp_path)), tiny.render(tiny.flux2_pipeline()))

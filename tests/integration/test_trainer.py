@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 
 import autoplace
 from tests import tiny
-from tests.integration.support import devices_of, fails_when_placed_by_hand, lora, split, text_batch, twins
+from tests.integration.support import devices_of, fails_when_placed_by_hand, lora, text_batch, twins
 from tests.rig import CPU, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*map")
@@ -46,7 +46,7 @@ def losses(trainer, **options):
 
 
 MAPS = {
-    "two_devices": lambda rig: split(rig, tiny.LLAMA_SPLIT),
+    "two_devices": lambda rig: rig.split(tiny.LLAMA_SPLIT),
     "a_device_and_the_cpu": lambda rig: {"": rig.devices[0], "model.layers.1": CPU},
     "the_last_device_alone": lambda rig: {"": rig.devices[-1]},
 }
@@ -70,7 +70,7 @@ def test_the_trainer_keeps_the_map_and_adds_no_data_parallel(rig, trainer_for, n
 
 @pytest.mark.parametrize("order", ["attach_first", "peft_first"])
 def test_the_trainer_trains_a_peft_model(rig, trainer_for, order):
-    (model, whole), device_map = twins(tiny.llama), split(rig, tiny.LLAMA_SPLIT)
+    (model, whole), device_map = twins(tiny.llama), rig.split(tiny.LLAMA_SPLIT)
     whole = get_peft_model(whole, lora("q_proj", "v_proj"))
     if order == "attach_first":
         model = get_peft_model(autoplace.attach(model, device_map), lora("q_proj", "v_proj"))
@@ -85,7 +85,7 @@ def test_the_trainer_trains_a_peft_model(rig, trainer_for, order):
 
 
 def test_a_resumed_run_equals_an_unbroken_one(rig, trainer_for, tmp_path):
-    (model, whole), device_map = twins(tiny.llama), split(rig, tiny.LLAMA_SPLIT)
+    (model, whole), device_map = twins(tiny.llama), rig.split(tiny.LLAMA_SPLIT)
     trainer_for(autoplace.attach(model, device_map)).train()
     resumed = autoplace.attach(tiny.llama(), device_map)
     got = losses(trainer_for(resumed), resume_from_checkpoint=str(tmp_path / "split" / "checkpoint-2"))

@@ -18,7 +18,7 @@ in_each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
 
 def flux2_map(rig):
-    return {name: (rig.a, rig.b)[index] for name, index in tiny.FLUX2_SPLIT.items()}
+    return rig.split(tiny.FLUX2_SPLIT)
 
 
 @in_each_mode

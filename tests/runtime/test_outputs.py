@@ -61,7 +61,7 @@ def test_a_vaes_latent_distribution_returns(rig):
 
 
 def test_caches_stay_with_their_layers(rig):
-    attached = placed(tiny.llama(), {name: (rig.a, rig.b)[index] for name, index in tiny.LLAMA_SPLIT.items()})
+    attached = placed(tiny.llama(), rig.split(tiny.LLAMA_SPLIT))
     result = attached(torch.randint(64, (1, 5)).to(rig.a), use_cache=True)
     assert result.logits.device == rig.a
     assert [layer.keys.device for layer in result.past_key_values.layers] == [rig.a, rig.a, rig.b, rig.b]

@@ -182,7 +182,7 @@ def flux2_with_lora(rig, dropout):
     model = tiny.flux2()
     targets = ["to_q", "to_qkv_mlp_proj"]
     model.add_adapter(LoraConfig(r=4, target_modules=targets, init_lora_weights=False, lora_dropout=dropout))
-    return placed(model.train(), {name: (rig.a, rig.b)[index] for name, index in tiny.FLUX2_SPLIT.items()})
+    return placed(model.train(), rig.split(tiny.FLUX2_SPLIT))
 
 
 @either_form
@@ -206,7 +206,7 @@ def test_llama_with_attention_dropout(rig, reentrant):
     model, ids, found = tiny.llama().train(), torch.randint(64, (2, 6)).to(rig.a), []
     for layer in model.model.layers:
         layer.self_attn.attention_dropout = 0.3
-    autoplace.attach(model, {name: (rig.a, rig.b)[index] for name, index in tiny.LLAMA_SPLIT.items()})
+    autoplace.attach(model, rig.split(tiny.LLAMA_SPLIT))
     for _ in range(2):
         torch.manual_seed(1)
         model.zero_grad()

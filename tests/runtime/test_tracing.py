@@ -46,7 +46,7 @@ def test_rows_for_an_input_an_operator_and_an_output(rig):
 
 
 def test_it_agrees_with_the_devices_on_a_checkpointed_training_step(rig):
-    model = placed(tiny.flux2(), {name: (rig.a, rig.b)[index] for name, index in tiny.FLUX2_SPLIT.items()})
+    model = placed(tiny.flux2(), rig.split(tiny.FLUX2_SPLIT))
     model.enable_gradient_checkpointing()
     batch = on(rig.a, tiny.flux2_inputs())
     with rig.watch() as seen, autoplace.trace() as result:

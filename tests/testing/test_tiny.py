@@ -5,13 +5,9 @@ from tests import tiny
 from tests.rig import same
 
 
-def render(pipe, prompt):
-    return pipe(prompt=prompt, generator=torch.Generator().manual_seed(1), **tiny.RENDER).images
-
-
 def test_the_toy_pipeline_reads_its_prompt():
     pipe = tiny.flux2_pipeline()
-    red, blue = render(pipe, "a red square"), render(pipe, "a blue square")
+    red, blue = tiny.render(pipe, "a red square"), tiny.render(pipe, "a blue square")
     assert red.shape == (1, 3, 16, 16)
     assert (red - blue).abs().max() > 1e-3
 
@@ -19,8 +15,13 @@ def test_the_toy_pipeline_reads_its_prompt():
 def test_the_toy_pipeline_is_the_same_at_every_call_and_after_saving(tmp_path):
     tiny.flux2_pipeline().save_pretrained(tmp_path)
     torch.manual_seed(5)
-    same(render(Flux2Pipeline.from_pretrained(tmp_path), "a red square"), render(tiny.flux2_pipeline(), "a red square"))
+    same(
+        tiny.render(Flux2Pipeline.from_pretrained(tmp_path), "a red square"),
+        tiny.render(tiny.flux2_pipeline(), "a red square"),
+    )
 
 
 def test_the_toy_pipeline_renders_the_cpus_image_on_a_device(rig):
-    same(render(tiny.flux2_pipeline().to(rig.b), "a red square"), render(tiny.flux2_pipeline(), "a red square"))
+    same(
+        tiny.render(tiny.flux2_pipeline().to(rig.b), "a red square"), tiny.render(tiny.flux2_pipeline(), "a red square")
+    )
