@@ -1,5 +1,6 @@
 """Every task, each in an environment of its own. `./dev` lists them."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -11,9 +12,31 @@ import nox
 ROOT = Path(__file__).parent
 PINNED = ("--constraint", str(ROOT / "constraints.txt"))
 
+QUANTISERS = ("torchao", "optimum-quanto", "bitsandbytes")
+PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
+# What musubi-tuner pins, with the peft of that time.
+TRAINERS_PINS = (
+    "accelerate==1.6.0",
+    "transformers==4.57.6",
+    "diffusers==0.32.1",
+    "huggingface-hub==0.34.3",
+    "peft==0.17.1",
+)
+NO_GPU = "torch finds no GPU. Set TORCH_INDEX to the index that pytorch.org gives for yours, and delete .nox/gpu."
+
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"  # pip's own settings say where a CPU build of torch is; uv ignores them
+
+
+def pins_without_torch(session):
+    path = Path(session.create_tmp(), "constraints.txt")
+    path.write_text(re.sub(r"(?m)^torch==.*$", "", (ROOT / "constraints.txt").read_text("utf-8")))
+    return str(path)
+
+
+def first_snippet():
+    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
 
 
 @nox.session
@@ -26,26 +49,55 @@ def example(session):
 @nox.session
 def tests(session):
     """Run the tests on simulated devices, or with `-m gpu` on CUDA."""
+    if re.search(r"(?<!not )\bgpu\b", " ".join(session.posargs)):
+        session.notify("gpu", session.posargs)
+        return
     session.install(*PINNED, "--editable", ".[test]")
-    session.run("pytest", *(session.posargs or ["--numprocesses=auto", "--maxprocesses=4"]))
+    session.run("pytest", *(session.posargs or PARALLEL))
+
+
+@nox.session
+def gpu(session):
+    """Run the tests on CUDA. TORCH_INDEX names the package index of a build of torch that suits the driver."""
+    index = os.environ.get("TORCH_INDEX")
+    session.install("torch", *(["--index-url", index] if index else []))
+    session.run("python", "-c", "import sys, torch; sys.exit(0 if torch.cuda.is_available() else sys.argv[1])", NO_GPU)
+    session.install("--constraint", pins_without_torch(session), "--editable", ".[test]", *QUANTISERS)
+    session.run("pytest", "-m", "gpu", *session.posargs)
 
 
 @nox.session
 def eight_bit(session):
     """Run the tests that need torchao, optimum-quanto and bitsandbytes."""
-    session.install(*PINNED, "--editable", ".[test]", "torchao", "optimum-quanto", "bitsandbytes")
+    session.install(*PINNED, "--editable", ".[test]", *QUANTISERS)
     session.run("pytest", "tests/integration/test_eight_bit.py", "tests/planning/test_memory.py", *session.posargs)
 
 
 @nox.session
 def oldest_torch(session):
     """Run the tests on the oldest torch that pyproject.toml allows. This may download a CUDA build."""
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
     (oldest,) = [each.replace(">=", "==") for each in requirements if each.startswith("torch>=")]
-    others = Path(session.create_tmp(), "constraints.txt")
-    others.write_text(re.sub(r"(?m)^torch==.*$", oldest, (ROOT / "constraints.txt").read_text()))
-    session.install("--constraint", str(others), "--editable", ".[test]")
-    session.run("pytest", *(session.posargs or ["--numprocesses=auto", "--maxprocesses=4"]))
+    session.install("--constraint", pins_without_torch(session), oldest, "--editable", ".[test]")
+    session.run("pytest", *(session.posargs or PARALLEL))
+
+
+@nox.session(reuse_venv=False)
+def newest(session):
+    """Install as a user does, with no pins. Run the README's snippet and the tests of what rests on torch's insides."""
+    session.install(".", "hypothesis", "pytest")
+    session.run("python", "-I", "-c", first_snippet())
+    session.run("autoplace", "check")
+    session.run("pytest", *(session.posargs or ["tests/_torch", "tests/runtime/test_recompute.py"]))
+    shutil.rmtree(session.virtualenv.location)
+
+
+@nox.session
+def oldest_libraries(session):
+    """Install beside a trainer's pins, which must stay as they are, and run the runtime's tests there."""
+    torch = re.search(r"(?m)^torch==.*$", (ROOT / "constraints.txt").read_text("utf-8"))[0]
+    session.install(torch, *TRAINERS_PINS, "--editable", ".[transformers,diffusers,peft]", "hypothesis", "pytest-xdist")
+    session.run("pytest", *(session.posargs or ["tests/runtime", *PARALLEL]))
 
 
 @nox.session
@@ -69,14 +121,13 @@ def benchmarks(session):
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def install(session, source):
     """Install the committed code outside the checkout, then run the README's first snippet and the command."""
-    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         requirement = f"git+{ROOT.as_uri()}"
         if source == "wheel":
             session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", requirement)
             (requirement,) = map(str, Path(folder).glob("*.whl"))
         session.install(*PINNED, requirement)
-        session.run("python", "-c", snippet)
+        session.run("python", "-c", first_snippet())
         session.install(*PINNED, "transformers")
         session.run("python", "-c", "import transformers; transformers.LlamaConfig().save_pretrained('llama')")
         session.run("autoplace", "plan", "llama", "--memory", "16GiB,16GiB", "-o", "plan.json")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
-from typing import TypeAlias
+import re
+from typing import Any, TypeAlias
 
 import torch
 
@@ -13,6 +14,7 @@ from autoplace.errors import PlacementError
 DeviceLike: TypeAlias = torch.device | str | int
 
 CPU = torch.device("cpu")
+_GPU_ONLY = re.compile(r"cpu tensor\?|'CPU' backend|is_cuda|\b(must|should|expected|only)\b.{0,40}\b(CUDA|GPU)\b", re.I)
 
 
 def accelerator_type() -> str | None:
@@ -39,13 +41,29 @@ def current_index(kind: str) -> int:
     return 0 if getter is None else int(getter())
 
 
-def make_current(device: torch.device) -> torch.device | None:
-    """Make an accelerator this thread's current device. Returns the one to restore, if it changed."""
-    previous = current_index(device.type)
-    if previous == device.index:
-        return None
-    torch.get_device_module(device.type).set_device(device.index)
-    return torch.device(device.type, previous)
+class DeviceSwitch:
+    """Makes accelerators this thread's current device, and goes back.
+
+    It goes back through the backend's guard, because `set_device(0)` would create a context on an unused GPU 0.
+    """
+
+    device: torch.device | None = None
+    _guard: Any = None
+
+    def to(self, device: torch.device | None) -> None:
+        if self.device is not None:
+            self.back()
+        if device is not None and device.type not in ("cpu", "meta"):
+            self.device = device
+            if current_index(device.type) != device.index:
+                guard = torch.get_device_module(device.type).device(device.index)
+                guard.__enter__()
+                self._guard = guard
+
+    def back(self) -> None:
+        if self._guard is not None:
+            self._guard.__exit__(None, None, None)
+        self.device = self._guard = None
 
 
 def parse_device(name: object) -> torch.device:
@@ -89,9 +107,13 @@ def existing_device(name: object) -> torch.device:
     return torch.device(device.type, current_index(device.type)) if device.index is None else device
 
 
-def _present() -> str:
+def accelerators() -> list[torch.device]:
     kind = accelerator_type()
-    return ", ".join([f"{kind}:{index}" for index in range(device_count(kind) if kind else 0)] + ["cpu"])
+    return [] if kind is None else [torch.device(kind, index) for index in range(device_count(kind))]
+
+
+def _present() -> str:
+    return ", ".join(map(str, [*accelerators(), CPU]))
 
 
 def local_device() -> torch.device:
@@ -121,3 +143,8 @@ def rank_variable(name: str, default: int) -> int:
     if not text.isdecimal():
         raise PlacementError(f"{name} is {text!r}. Set it to a whole number such as 0, or unset it.")
     return int(text)
+
+
+def refuses_the_host(error: BaseException) -> bool:
+    """Whether it reads like the complaint of a GPU-only kernel about a tensor on the CPU."""
+    return _GPU_ONLY.search(str(error)) is not None

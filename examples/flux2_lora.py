@@ -26,7 +26,8 @@ from autoplace.testing import simulate
 
 TOY_DEFAULTS = {"steps": 24, "lr": 1e-2, "resolution": 16, "tokens": 8}
 REAL_DEFAULTS = {"steps": 1000, "lr": 1e-4, "resolution": 512, "tokens": 512}
-LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj"]
+# A single block's `to_out` is a layer, and a double block's is a list.
+LORA_TARGETS = r".*\.(to_q|to_k|to_v|to_out\.0|to_qkv_mlp_proj)|single_transformer_blocks\..*\.to_out"
 
 
 def place(pipe, options):
@@ -43,6 +44,11 @@ def choose_devices(options):
     if count >= (1 if options.model else 2):
         kind = torch.accelerator.current_accelerator().type
         return f"Running on {', '.join(f'{kind}:{index}' for index in range(count))}."
+    if options.model:
+        raise SystemExit(
+            f"error: --model needs a GPU, and torch {torch.__version__} finds none. `autoplace check` says why. "
+            "On Windows, pip's default torch has no GPU support: see the README."
+        )
     simulate(devices=2)
     return f"Found {count} of 2 GPUs. Running on the simulated devices sim:0 and sim:1, which compute on the CPU."
 
@@ -156,7 +162,7 @@ def check_model_folder(folder):
     except (OSError, ValueError, KeyError, TypeError):
         raise ValueError(
             f"{folder} has no readable model_index.json. Give the folder of a whole diffusers pipeline, as made by: "
-            "hf download black-forest-labs/FLUX.2-dev --local-dir FLUX.2-dev"
+            "hf download black-forest-labs/FLUX.2-dev --local-dir FLUX.2-dev --exclude flux2-dev.safetensors"
         ) from None
     if kind != "Flux2Pipeline":
         raise ValueError(f"{folder} holds a {kind}. Give the folder of a Flux2Pipeline.")

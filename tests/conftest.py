@@ -32,6 +32,12 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     if not wants_gpu(config):  # simulated devices take the place of CUDA for the rest of the process
         simulate(SIMULATED_DEVICES)
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError(
+            f"-m gpu needs CUDA, which torch {torch.__version__} lacks here. Run `autoplace check`."
+        )
+    else:  # cuDNN rounds to 10 bits by default, and the reference runs on the CPU
+        torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +64,4 @@ def rig(request, fresh_start):
         return SimulatedRig(request.getfixturevalue("sim"))
     if not wants_gpu(request.config):
         pytest.skip("CUDA needs a process of its own: pytest -m gpu")
-    if not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
     return CudaRig()

@@ -191,3 +191,17 @@ class CountTraffic(TorchDispatchMode):
         if source.device != target and target.type != "meta":
             self.counts.copies.append(Copy(source.device, target, source.numel() * source.element_size()))
             self.counts.async_to_host += bool(non_blocking) and target == CPU
+
+
+class DeliversZeros(TorchDispatchMode):
+    """A faulty link."""
+
+    def __init__(self, source, target):
+        super().__init__()
+        self.link = source, target
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        return (
+            result.zero_() if op is aten._to_copy.default and (args[0].device, result.device) == self.link else result
+        )

@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 BLOCKS = {
     page: blocks for page, text in PAGES.items() if (blocks := re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
@@ -20,7 +21,7 @@ BLOCKS = {
 @pytest.mark.parametrize("page", BLOCKS)
 def test_snippets_run(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(BLOCKS[page]))
+    script.write_text("\n".join(BLOCKS[page]), "utf-8")
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     result = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

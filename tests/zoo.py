@@ -120,6 +120,12 @@ class Recurrent(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY)
         self.head.weight = self.embed.weight
 
+    def train(self, mode=True):
+        """cuDNN has no backward in evaluation mode, and without dropout the modes compute the same."""
+        super().train(mode)
+        self.layers.train()
+        return self
+
     def forward(self, input_ids):
         hidden, state = self.embed(input_ids), None
         for layer in self.layers:

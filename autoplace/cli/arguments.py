@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import argparse
 import enum
-import importlib.metadata
 import re
 
 import torch
 
+from autoplace.cli.check import version
 from autoplace.errors import PlacementError
 from autoplace.planning.budgets import parse_amount, plannable_device
 from autoplace.planning.settings import OPTIMIZERS
 
 
 class Exit(enum.IntEnum):
-    PLANNED = 0
+    DONE = 0
     UNEXPECTED = 1
     BAD_ARGUMENTS = 2
     DOES_NOT_FIT = 3
     UNREADABLE_MODEL = 4
     UNWRITABLE_OUTPUT = 5
+    FAULTY_MACHINE = 6
     INTERRUPTED = 130
 
 
@@ -40,8 +41,14 @@ exit codes:
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="autoplace", description="Place a PyTorch model on several devices.")
-    top.add_argument("--version", action="version", version=f"autoplace {_version()}")
-    plan = top.add_subparsers(dest="command", required=True).add_parser(
+    top.add_argument("--version", action="version", version=f"autoplace {version('autoplace') or '(not installed)'}")
+    commands = top.add_subparsers(dest="command", required=True)
+    commands.add_parser(
+        "check",
+        help="test this machine, and print what a bug report needs",
+        description="Test this machine's devices, their links and a small training step. Exits with 6 on a fault.",
+    )
+    plan = commands.add_parser(
         "plan",
         help="choose a device map for inference or training",
         description="Choose a device map for inference or training. Reads configs only, and needs no GPU.",
@@ -89,13 +96,6 @@ def parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print the plan, or the error, as JSON")
     add("--debug", action="store_true", help="keep tracebacks and the libraries' warnings")
     return top
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("autoplace")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _memory(text: str) -> dict[torch.device, int]:

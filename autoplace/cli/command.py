@@ -12,7 +12,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 
-from autoplace.cli import configs
+from autoplace.cli import check, configs
 from autoplace.cli.arguments import Exit, parser
 from autoplace.cli.example_inputs import Sizes, examples_for
 from autoplace.errors import DoesNotFitError, PlacementError
@@ -35,6 +35,8 @@ _CODES = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
+    if options.command == "check":
+        return (Exit.DONE if check.run() else Exit.FAULTY_MACHINE).value
     try:
         _check(options)
         # Only the result may reach stdout, whatever the libraries print.
@@ -47,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         return _report(error, options).value
-    return Exit.PLANNED.value
+    return Exit.DONE.value
 
 
 def _check(options: argparse.Namespace) -> None:

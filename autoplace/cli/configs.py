@@ -83,8 +83,11 @@ def _download(source: Source, filename: str) -> Path | None:
     try:
         return Path(hf_hub_download(source.name, filename, revision=source.revision))
     except Exception as error:
+        is_local = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not is_local:
+            return None
         # Offline, a missing file looks like a missing model. Only the second file that is tried can tell.
-        if isinstance(error, errors.RemoteEntryNotFoundError) or filename == "model_index.json":
+        if is_local and filename == "model_index.json" and not isinstance(error.__cause__, errors.HfHubHTTPError):
             return None
         raise UnreadableModelError(
             f"{source.name} is not a folder here, and the Hub did not give its {filename}: {_first_line(error)}\n"

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from autoplace.devices import CPU, accelerator_type, device_count, existing_device, parse_device, rank_variable
@@ -97,7 +98,10 @@ def own_devices() -> list[torch.device]:
 
 def _total(amount: str, device: torch.device) -> int:
     try:
-        return _free_and_total(existing_device(device))[1]
+        backend = torch.get_device_module(existing_device(device).type)
+        if hasattr(backend, "get_device_properties"):  # unlike free memory, these are read without a context
+            return int(backend.get_device_properties(device.index).total_memory)
+        return free_and_total(device)[1]
     except PlacementError:
         raise PlacementError(
             f"{amount!r} is a share of {device}, whose memory cannot be read here. Give a size such as '32GiB'."
@@ -105,15 +109,13 @@ def _total(amount: str, device: torch.device) -> int:
 
 
 def _measure(device: torch.device, held: int) -> Budget:
-    free, total = _free_and_total(device)
+    free, total = free_and_total(device)
     reserve = int(total * RESERVE)
     return Budget(max(min(free + held, total) - reserve, 0), reserve)
 
 
-def _free_and_total(device: torch.device) -> tuple[int, int]:
+def free_and_total(device: torch.device) -> tuple[int, int]:
     if device == CPU:
-        import psutil
-
         host = psutil.virtual_memory()
         return host.available, host.total
     try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.utils import flop_counter
 
-from autoplace.planning import _torch_private as private
+from autoplace._torch import fake_api
 from autoplace.planning.records import CpuEstimate
 
 aten = torch.ops.aten
@@ -32,10 +32,10 @@ Work: TypeAlias = "collections.Counter[Product]"
 def work_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> dict[Product, int]:
     """The FLOPs of one operator."""
     packet = op.overloadpacket
-    if packet is private.HOST_ATTENTION:
+    if packet is fake_api.HOST_ATTENTION:
         # With the query's head count for all three, since older torch refuses grouped keys and values.
         flops = flop_counter.sdpa_flop_count(*((*args[0].shape[:2], *tensor.shape[2:]) for tensor in args[:3]))
-    elif op is private.GROUPED_PRODUCT:
+    elif op is fake_api.GROUPED_PRODUCT:
         left, right = args[:2]  # a flat operand is shared out between the groups
         flops = 2 * left.shape[-2:].numel() * right.shape[-1] * (len(left) if left.dim() == right.dim() == 3 else 1)
     elif formula := flop_counter.flop_registry.get(packet):

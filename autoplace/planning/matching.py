@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autoplace._torch import module_api
 from autoplace.components import ancestors, join
 from autoplace.errors import PlacementError
-from autoplace.planning import _torch_private as private
 from autoplace.planning.maps import lookup, relative
 from autoplace.planning.records import Details, Place, place_of
 from autoplace.planning.stored import adapter_tensors, logical_shape, own_tensors, stored_bytes
@@ -81,7 +81,7 @@ class _Names:
 
     def _base_path(self, name: str) -> str:
         model = self.components[name]
-        base: Any = private.uncompiled(model)
+        base: Any = module_api.uncompiled(model)
         base = base.get_base_model() if hasattr(base, "get_base_model") else base
         return join(name, next((path for path, module in model.named_modules() if module is base), ""))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from autoplace._torch import proofs
 from autoplace.components import components_of
 from autoplace.devices import CPU
 from autoplace.errors import DoesNotFitError, PlacementError
@@ -29,6 +30,7 @@ class Solution(NamedTuple):
 
 class Problem:
     def __init__(self, model: object, max_memory: object, example: object, no_split: object, fixed: object) -> None:
+        proofs.PLANNING.require()
         self.components = components_of(model)
         self.units = find_units(self.components, no_split)
         self._groups = tie_groups(self.units)

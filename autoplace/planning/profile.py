@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from autoplace._torch import fake_api, proofs
 from autoplace.components import placement_suspended
-from autoplace.devices import CPU, accelerator_type
+from autoplace.devices import CPU, accelerator_type, refuses_the_host
 from autoplace.errors import PlacementError
-from autoplace.planning import _torch_private as private
 from autoplace.planning import checkpointing, stand_in
 from autoplace.planning.accelerator_kernels import AcceleratorKernels
 from autoplace.planning.cpu_speed import Work
@@ -71,6 +71,7 @@ def profile(
     trained: set[str],
 ) -> Profile:
     """Components run one after another, each trained one with its backward."""
+    proofs.EXAMPLES.require()
     recorder = Recorder(len(units))
     autocast = _autocast_dtype()
     with _isolated(recorder), stand_in.restored_afterwards(components.values()) as modules:
@@ -126,7 +127,7 @@ def _step(
             return None
         with recorder.handing_over(caller):
             outputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in outputs]
-        private.run_backward(_loss(outputs))
+        fake_api.run_backward(_loss(outputs))
     return inputs, outputs
 
 
@@ -164,9 +165,9 @@ def _isolated(recorder: Recorder) -> Iterator[None]:
         torch.default_generator.manual_seed(0)
         stack.enter_context(placement_suspended())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(private.outside_autocast())
+        stack.enter_context(fake_api.outside_autocast())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(private.quiet_fake_errors())
+        stack.enter_context(fake_api.quiet_fake_errors())
         if torch.get_default_device() != CPU:
             stack.enter_context(CPU)
         yield
@@ -174,10 +175,15 @@ def _isolated(recorder: Recorder) -> Iterator[None]:
 
 def _explain(name: str, error: Exception) -> str:
     without = "plan without example, which leaves activations uncounted"
-    if isinstance(error, private.NEEDS_VALUES):
+    if isinstance(error, fake_api.NEEDS_VALUES):
         return (
             f"{name} needs the values of a tensor that comes from its weights ({error.func}), and the planner's run "
             f"has only shapes. Use an implementation with fixed shapes, or {without}."
+        )
+    if refuses_the_host(error):
+        return (
+            f"{name} has a layer that runs only on a GPU ({error}), and the planner's run is on the CPU. "
+            f"Plan before that layer is patched in, or with its plain implementation, or {without}."
         )
     cause = str(error) if isinstance(error, PlacementError) else f"{type(error).__name__}: {error}"
     return f"{name} could not run the example: {cause}\nGive the inputs that a real call takes, or {without}."

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoplace._torch import fake_api
 from autoplace.devices import CPU
-from autoplace.planning import _torch_private as private
 from autoplace.planning.cpu_speed import Work, work_of
 from autoplace.planning.shapes_only import ShapesOnly, operands, tensors_in
 from autoplace.planning.timeline import Allocation, Timeline
@@ -20,7 +20,7 @@ from autoplace.planning.timeline import Allocation, Timeline
 _ASK_DEVICE = torch.ops.prim.device.default  # only fake tensors are asked this way
 
 
-class Recorder(private.TorchDispatchMode):
+class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, unit_count: int) -> None:
         super().__init__()
         self.shapes = ShapesOnly()
@@ -97,7 +97,7 @@ class Recorder(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if op is _ASK_DEVICE:
             return CPU
-        with private.without_function_modes():
+        with fake_api.without_function_modes():
             return self._run(op, args, kwargs or {})
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -110,9 +110,9 @@ class Recorder(private.TorchDispatchMode):
         result = self.shapes.run(op, args, kwargs, inputs, may_write=not outside)
 
         self._clock += 1
-        writes = private.writes_first_argument(op)
+        writes = fake_api.writes_first_argument(op)
         unit = self._unit_for(keys, writes)
-        self._unit_of_node.setdefault(private.newest_node_number(), unit)
+        self._unit_of_node.setdefault(fake_api.newest_node_number(), unit)
         self._use(unit, keys)
         if not writes and (not op.is_view or op is torch.ops.aten.lift_fresh.default):
             for tensor in operands([result]):
@@ -125,7 +125,7 @@ class Recorder(private.TorchDispatchMode):
         """The unit on whose device an operator runs. Between units, this is the rule of operator repair."""
         if self.stack:
             return self.stack[-1]
-        if (node := private.running_node_number()) in self._unit_of_node:
+        if (node := fake_api.running_node_number()) in self._unit_of_node:
             return self._unit_of_node[node]
         known = [key for key in keys if key in self._live]
         if not known:

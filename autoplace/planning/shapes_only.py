@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autoplace._torch import fake_api
 from autoplace.devices import CPU, is_accelerator
-from autoplace.planning import _torch_private as private
 
 _MOST_REAL_BYTES = 4 << 20
 _META = torch.device("meta")
@@ -76,11 +76,11 @@ def _signature(values: Iterable[Any]) -> tuple[object, ...]:
 
 class ShapesOnly:
     def __init__(self) -> None:
-        self._mode = private.new_fake_mode()
+        self._mode = fake_api.new_fake_mode()
         self._results: dict[object, tuple[type | None, list[_Geometry | None]]] = {}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return private.FakeTensor(self._mode, torch.empty(tuple(shape), dtype=dtype, device=_META), CPU)
+        return fake_api.fake_on_host(self._mode, torch.empty(tuple(shape), dtype=dtype, device=_META))
 
     def like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A host tensor that the run may do anything to."""
@@ -95,23 +95,23 @@ class ShapesOnly:
             kwargs = {**kwargs, "device": CPU}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
-        real = [tensor for tensor in inputs if not isinstance(tensor, private.FakeTensor)]
-        on_host, writes = all(tensor.is_cpu for tensor in real), private.writes_any_argument(op)
+        real = [tensor for tensor in inputs if not isinstance(tensor, fake_api.FakeTensor)]
+        on_host, writes = all(tensor.is_cpu for tensor in real), fake_api.writes_any_argument(op)
         if on_host and len(real) == len(inputs) and kwargs.get("generator") is None and (may_write or not writes):
             return self._run_if_small(op, args, kwargs)
         if writes or not on_host:  # given only real tensors, even a fake kernel may write to them
-            return self._run_fake(op, *private.tree_map_only(Tensor, self._as_fake, (args, kwargs)))
+            return self._run_fake(op, *fake_api.tree_map_only(Tensor, self._as_fake, (args, kwargs)))
         try:
             return self._run_or_repeat(op, args, kwargs, inputs)
-        except private.NEEDS_VALUES:
+        except fake_api.NEEDS_VALUES:
             # Masks and lengths decide such a result's shape. If they are known, any data will do.
             known = [x for x in inputs if not x.is_floating_point()]
-            if not known or any(isinstance(x, private.FakeTensor) for x in known):
+            if not known or any(isinstance(x, fake_api.FakeTensor) for x in known):
                 raise
             return self._run_on_zeros(op, args, kwargs)
 
     def _run_fake(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is private.GROUPED_PRODUCT:  # its fake kernel takes only bfloat16, though the real ones take more
+        if op is fake_api.GROUPED_PRODUCT:  # its fake kernel takes only bfloat16, though the real ones take more
             left, right = args[:2]
             offsets = args[2] if len(args) > 2 else kwargs.get("offs")
             groups = [] if left.dim() != right.dim() else [len(left if offsets is None else offsets)]
@@ -126,8 +126,8 @@ class ShapesOnly:
         def without_data(result: Tensor) -> Tensor:
             return self.empty(result.shape, result.dtype) if result.is_floating_point() else result
 
-        args, kwargs = private.tree_map_only(private.FakeTensor, zeros, (args, kwargs))
-        return private.tree_map_only(Tensor, without_data, op(*args, **kwargs))
+        args, kwargs = fake_api.tree_map_only(fake_api.FakeTensor, zeros, (args, kwargs))
+        return fake_api.tree_map_only(Tensor, without_data, op(*args, **kwargs))
 
     def _run_or_repeat(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         """Blocks repeat the same calls, and rebuilding a known result is several times faster than a fake kernel."""
@@ -152,19 +152,19 @@ class ShapesOnly:
         else:
             data = torch.empty(0, dtype=dtype, device=_META)
             data.set_(inputs[view_of].untyped_storage(), offset, shape, strides)
-        return private.FakeTensor(self._mode, data, CPU)
+        return fake_api.fake_on_host(self._mode, data)
 
     def _run_if_small(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op.is_view or private.writes_first_argument(op):
+        if op.is_view or fake_api.writes_first_argument(op):
             return op(*args, **kwargs)
         try:
             result = self._run_fake(op, args, kwargs)
-        except private.NEEDS_VALUES:
+        except fake_api.NEEDS_VALUES:
             return op(*args, **kwargs)
         return op(*args, **kwargs) if _is_small(tensors_in(result)) else result
 
     def _as_fake(self, tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, private.FakeTensor) else self.empty(tensor.shape, tensor.dtype)
+        return tensor if isinstance(tensor, fake_api.FakeTensor) else self.empty(tensor.shape, tensor.dtype)
 
 
 def _is_small(tensors: list[Tensor]) -> bool:

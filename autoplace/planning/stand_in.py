@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoplace.planning import _torch_private as private
+from autoplace._torch import module_api
+from autoplace.interop import hub_kernels
 from autoplace.planning.inventory import Form, Inventory
 from autoplace.planning.recorder import Recorder
 from autoplace.planning.stored import is_packed, own_tensors
@@ -63,6 +64,7 @@ def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, r
                 fakes[id(tensor)] = recorder.hold(fake, index, weight.nbytes)
 
     for module in modules:
+        hub_kernels.remove(module)
         tensors = dict(own_tensors(module))
         for name, tensor in tensors.items():
             _replace(module, name, fakes[id(tensor)])
@@ -84,8 +86,8 @@ def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, r
 
 
 def _replace(module: nn.Module, name: str, tensor: Tensor) -> None:
-    if name in private.parameter_slots(module):
-        private.parameter_slots(module)[name] = tensor
+    if name in module_api.stores(module)[0]:
+        module_api.stores(module)[0][name] = tensor
     else:
         setattr(module, name, tensor)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoplace.planning import _torch_private as private
+from autoplace._torch import tensor_api
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -19,7 +19,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def stored_bytes(tensor: Tensor) -> int:
     """The data and its scales."""
-    if (inner := private.inner_tensors(tensor)) is not None:
+    if (inner := tensor_api.inner_tensors(tensor)) is not None:
         return sum(stored_bytes(part) for part in inner if part is not None)
     if _is_4bit(tensor):
         return _4bit_bytes(tensor)
@@ -33,7 +33,7 @@ def stored_bytes(tensor: Tensor) -> int:
 
 def is_packed(tensor: Tensor) -> bool:
     """Whether only the library that made this weight can compute with it."""
-    return private.inner_tensors(tensor) is not None or _is_4bit(tensor) or _is_int8(tensor)
+    return tensor_api.inner_tensors(tensor) is not None or _is_4bit(tensor) or _is_int8(tensor)
 
 
 def logical_shape(tensor: Tensor) -> torch.Size:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.errors import PlacementError
-from autoplace.planning import _torch_private as private
 from autoplace.planning.stored import own_tensors
 
 
@@ -101,7 +101,7 @@ def _is_stack(module: nn.Module) -> bool:
 
 
 def _walk(component: str, path: str, module: nn.Module, blocks: set[nn.Module]) -> list[Unit]:
-    own, children = list(own_tensors(module)), private.children(module)
+    own, children = list(own_tensors(module)), dict(module_api.children(module))
     # A layer with both weights and parts, such as attention, computes with them together. So does an adapter's wrapper.
     is_layer = bool(own) and path != component and not any(inner in blocks for inner in module.modules())
     wraps_layer = hasattr(type(module), "adapter_layer_names") or "parametrizations" in children

@@ -6,14 +6,16 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Literal, TypeVar
 
+import torch
 from torch import nn
 
+from autoplace._torch import module_api, proofs
 from autoplace.components import components_of
-from autoplace.device_map import MapSource, read_map
+from autoplace.device_map import MapSource, named_weights, read_map
 from autoplace.devices import DeviceLike
-from autoplace.interop import dispatch_hooks, hf_device_map
-from autoplace.runtime import _torch_private as private
-from autoplace.runtime import data_parallel, weights
+from autoplace.interop import dispatch_hooks, hf_device_map, hub_kernels
+from autoplace.links import check_links
+from autoplace.runtime import data_parallel, generation, weights
 from autoplace.runtime import hooks as module_hooks
 from autoplace.runtime.kept_map import KeepsMap
 from autoplace.runtime.methods import Entry, Method, check_methods, entry_names
@@ -51,10 +53,16 @@ def attach(
     """
     components = components_of(model)
     options = read_options(outputs, skip_keys, repair, hooks)
+    options.require_support()
+    if device_map is not None:
+        proofs.MAPS.require()
     extra_methods = read_names("methods", methods)
     check_methods(list(components.values()), extra_methods)
     maps = {} if device_map is None else read_map(components, device_map)
     weights.check_loaded(components)
+    devices = {weight.device for module in components.values() for _, weight in named_weights(module)}
+    devices.update(device for part in maps.values() for device in part.values())
+    check_links(devices | {options.outputs} if isinstance(options.outputs, torch.device) else devices)
     weights.place([(components[name], part) for name, part in maps.items()])
     for name, module in components.items():
         own_options = dataclasses.replace(options, device_map=maps.get(name), warned=set())
@@ -83,22 +91,26 @@ def _attach_component(model: nn.Module, name: str, options: Options, extra_metho
     root.forward_names = root.parameter_names("forward")[1]
     for method in entry_names(model, extra_methods):
         Entry.install(model, method)
+    for module in modules:
+        if hasattr(type(module), generation.METHOD):
+            generation.CompilesOnlyIfAsked.install(module, generation.METHOD)
     data_parallel.ExplainsRefusal.install(model, data_parallel.METHOD)
     if options.device_map is not None:
-        KeepsMap.install(model, private.APPLY)
+        KeepsMap.install(model, module_api.APPLY)
         root.earlier_hf_device_map = vars(model).get(hf_device_map.ATTRIBUTE)
         vars(model)[hf_device_map.ATTRIBUTE] = hf_device_map.describe(model)
 
 
 def _remove(modules: list[nn.Module]) -> None:
     for module in modules:
+        Method.uninstall_all(module)
+        hub_kernels.unguard(module)
         site = site_of(module)
         if site is None:
             continue
         module_hooks.uninstall(module)
         if not site.is_root:
             continue
-        Method.uninstall_all(module)
         dispatched = all(dispatch_hooks.still_right(*entry) for entry in site.dispatch_hooks.items())
         if site.options.device_map is not None:
             vars(module).pop(hf_device_map.ATTRIBUTE, None)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoplace.devices import CPU, is_accelerator, make_current
-from autoplace.runtime import _torch_private as private
+from autoplace._torch import autograd_api, checkpoint_api, dispatch_api
+from autoplace.devices import CPU, DeviceSwitch, is_accelerator
+from autoplace.interop import hub_kernels
 from autoplace.runtime import crossings, notes, recompute, trust
 from autoplace.runtime.contexts import host_autocast
 from autoplace.runtime.moving import Inputs, Results, all_at, leaves
@@ -24,16 +25,19 @@ Kwargs = dict[str, Any]
 def run_outermost(
     site: Site, module: nn.Module, method: str, function: Callable[..., Any], args: Args, kwargs: Kwargs
 ) -> Any:
-    outer, modes = thread.call, private.mode_count()
-    if outer is not None and private.region_mark() != outer.mark:
+    recompute.require_support()
+    outer, modes = thread.call, dispatch_api.mode_count()
+    if outer is not None and checkpoint_api.region_mark() != outer.mark:
         recompute.follow_regions(outer, MODE)
     call = Call(OUTSIDE, replaying=outer.replaying if outer else None)
     caller = caller_device(site, method, args, kwargs)
     if caller is not None and is_accelerator(caller) and site.devices == {CPU}:
         notes.warn_of_model_on_host(site, caller)
+    if CPU in site.devices and hub_kernels.may_be_in_use():
+        hub_kernels.guard(module)
     outputs = site.options.outputs
     # Another library's checkpointing is recomputing this block, whose result stayed where it was the first time.
-    if outer is None and not site.is_root and private.backward_pass() != -1:
+    if outer is None and not site.is_root and autograd_api.backward_pass() != -1:
         outputs = "stay"
     destination = outputs if isinstance(outputs, torch.device) else caller if outputs == "caller" else None
     # Without weights on the host, a result is there because the model's code put it there.
@@ -47,7 +51,8 @@ def run_outermost(
     finally:
         thread.call = outer
         call.crossings.clear()
-        while private.mode_count() > modes and private.lift_mode(MODE):  # Ctrl-C can come between any two lines
+        # Ctrl-C can come between any two lines.
+        while dispatch_api.mode_count() > modes and dispatch_api.lift_mode(MODE):
             pass
 
 
@@ -62,7 +67,7 @@ def run(
     destination: torch.device | None = None,
 ) -> Any:
     """The repair mode must be off. `destination` is where the result goes, if not where it is made."""
-    if private.region_mark() != call.mark:
+    if checkpoint_api.region_mark() != call.mark:
         recompute.follow_regions(call, MODE)
     outer, home, repairs = call.scope, site.home, site.options.repair != "never"
     watched = trust.should_watch(site, module) or (repairs and method != "forward")
@@ -70,11 +75,15 @@ def run(
     if not site.devices:  # a weightless module is part of the code that calls it
         watched |= repairs and not site.unwatchable and (outer.watched or outer.site is None)
     scope = Scope(site, home if site.devices else outer.home, watched, sealed)
-    inputs, transfers, previous_device, autocast, pushed = None, call.transfers, None, None, False
+    inputs, transfers, current, autocast, pushed = None, call.transfers, DeviceSwitch(), None, False
     given = args, kwargs
     try:
         call.scope = scope
-        if home is not None:
+        if call.at_operands.device is not None:
+            call.at_operands.back()
+        if not site.devices:
+            current.to(caller_device(site, method, args, kwargs))
+        elif home is not None:
             call.latest_home = home
             for region in call.regions:
                 region.will_use(home)
@@ -84,19 +93,19 @@ def run(
                 if inputs.left_behind and repairs and not watched and not site.unwatchable:
                     scope = call.scope = Scope(site, home, True, sealed)
             if home.type != "cpu":
-                previous_device = make_current(home)
+                current.to(home)
             elif outer.home != CPU and (autocast := host_autocast()):
                 autocast.__enter__()
         if call.unversioned and not scope.watched and (scope.home is None or scope.home in call.unversioned):
             crossings.forget_unversioned(call, scope.home)
         if scope.watched:
             pushed = True
-            private.push_mode(MODE)
+            dispatch_api.push_mode(MODE)
         try:
             result = function(*args, **kwargs)
         finally:
             if pushed:
-                private.lift_mode(MODE)
+                dispatch_api.lift_mode(MODE)
         if watched and method == "forward":
             trust.note_clean_run(site)
         if outer.sealed and (call.transfers != transfers or home not in (None, outer.home)):
@@ -107,15 +116,17 @@ def run(
         return results.move(result, "output") if results else result
     finally:
         call.scope = outer
-        if previous_device is not None:
-            make_current(previous_device)
+        if call.at_operands.device is not None:
+            call.at_operands.back()
+        if current.device is not None:
+            current.back()
         if autocast is not None:
             autocast.__exit__(None, None, None)
 
 
 def _may_read_metadata(site: Site, args: Args, kwargs: Kwargs) -> bool:
     """Lengths and offsets come with the tensor that they describe. Library code expects them on its device."""
-    if site.unwatchable or (site.is_library and not site.holds_user_code):
+    if site.unwatchable or (site.is_library and not site.holds_reader_of_lengths):
         return False
     return sum(isinstance(leaf, torch.Tensor) for leaf in leaves((args, kwargs))) > 1
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.errors import PlacementError
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime.site import Site
 
 Args = tuple[Any, ...]
@@ -51,7 +51,7 @@ def _refuse_recomputed_dropout(model: nn.Module) -> None:
     rates = [getattr(module, name, None) for module in training for name in _DROPOUT_RATES]
     devices = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
     if any(isinstance(rate, float) and rate > 0 for rate in rates) and any(each != devices[0] for each in devices):
-        private.leave_graph(_RECOMPUTED_DROPOUT)
+        module_api.leave_graph(_RECOMPUTED_DROPOUT)
         raise PlacementError(_RECOMPUTED_DROPOUT)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from autoplace.runtime import _torch_private as private
+from autoplace._torch import tensor_api
 from autoplace.runtime import tracing
 from autoplace.runtime.state import Call
 from autoplace.runtime.tracing import Reason
@@ -20,17 +20,17 @@ class Crossing:
 
     def __init__(self, source: torch.Tensor, copy: torch.Tensor, forget: Callable[[object], object] | None) -> None:
         self.source = weakref.ref(source, forget)
-        self.source_version = private.version(source)
+        self.source_version = tensor_api.version(source)
         self.copy = copy
-        self.copy_version = private.known_version(copy)
+        self.copy_version = tensor_api.known_version(copy)
         self.tracked = copy.requires_grad
         self.written_unseen = False
 
     def was_written(self) -> bool:
-        return self.written_unseen or private.known_version(self.copy) != self.copy_version
+        return self.written_unseen or tensor_api.known_version(self.copy) != self.copy_version
 
     def holds_value_of(self, source: torch.Tensor) -> bool:
-        return private.version(source) == self.source_version and not self.was_written()
+        return tensor_api.version(source) == self.source_version and not self.was_written()
 
 
 def cross(call: Call, source: torch.Tensor, device: torch.device, reason: Reason) -> Crossing:
@@ -89,16 +89,16 @@ def note_write(call: Call, tensor: torch.Tensor, unseen: bool = False) -> None:
     """Account for a write that no version counter shows."""
     for key, crossing in list(call.crossings.items()):
         source = crossing.source()
-        if source is not None and private.share_memory(source, tensor):
+        if source is not None and tensor_api.share_memory(source, tensor):
             call.crossings.pop(key, None)
-        elif unseen and private.share_memory(crossing.copy, tensor):
+        elif unseen and tensor_api.share_memory(crossing.copy, tensor):
             crossing.written_unseen = True
 
 
 def write_back(call: Call, source: torch.Tensor, crossing: Crossing, reason: Reason) -> None:
     copy = crossing.copy
     # A write that autograd did not see in the copy must stay unseen in the source, which a graph may have saved.
-    unseen = private.known_version(copy) == crossing.copy_version
+    unseen = tensor_api.known_version(copy) == crossing.copy_version
     target = source.data if unseen else source
     with torch.set_grad_enabled(
         torch.is_grad_enabled() and not unseen and not (source.is_leaf and source.requires_grad)

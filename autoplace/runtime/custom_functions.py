@@ -10,29 +10,25 @@ from typing import Any
 
 import torch
 
-from autoplace.runtime import _torch_private as private
+from autoplace._torch import autograd_api, checkpoint_api, proofs
 from autoplace.runtime import frames
 
 
 def repair_backward(repair: Callable[[], AbstractContextManager[None]]) -> None:
-    running = private.running_custom_function(frames.stack())
-    if running is not None:
-        context, inputs = running
-        devices = [each.device if isinstance(each, torch.Tensor) else None for each in inputs]
-        private.replace_backward(context, functools.partial(_backward, weakref.ref(context), devices, repair))
+    context = autograd_api.running_custom_function(
+        frame for frame in frames.stack() if not checkpoint_api.is_checkpointing(frame)
+    )
+    if context is not None:
+        proofs.CUSTOM_FUNCTIONS.require()
+        autograd_api.replace_backward(context, functools.partial(_backward, weakref.ref(context), repair))
 
 
-def _backward(
-    reference: Callable[[], Any],
-    devices: list[torch.device | None],
-    repair: Callable[[], AbstractContextManager[None]],
-    *gradients: Any,
-) -> Any:
+def _backward(reference: Callable[[], Any], repair: Callable[[], AbstractContextManager[None]], *gradients: Any) -> Any:
     with repair():
-        results = private.own_backward(reference(), *gradients)
+        results = autograd_api.own_backward(reference(), *gradients)
     results = results if isinstance(results, tuple) else (results,)
     placed = [
         result.to(device) if device and isinstance(result, torch.Tensor) else result
-        for result, device in zip(results, devices, strict=False)
+        for result, device in zip(results, autograd_api.gradient_devices(reference()), strict=False)
     ]
     return (*placed, *results[len(placed) :])

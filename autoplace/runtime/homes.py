@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import operator
 import weakref
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.interop.libraries import declared_skip_keys, is_library_class
 from autoplace.interop.offloading import execution_device
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime.options import Options
 from autoplace.runtime.site import Site, site_of
 
@@ -31,6 +32,7 @@ class Finding:
     # One weight that is at home: its owner, store and key.
     witness: tuple[weakref.ref[Any], int, str] | None = None
     holds_user_code: bool = False
+    holds_reader_of_lengths: bool = False
 
 
 def survey(site: Site) -> list[Finding]:
@@ -52,7 +54,7 @@ def survey(site: Site) -> list[Finding]:
         else:
             finished.append(pending.pop()[0])
     for finding in finished:
-        _add_descendants(finding, [by_module[id(child)] for _, child in private.children(finding.module)])
+        _add_descendants(finding, [by_module[id(child)] for _, child in module_api.children(finding.module)])
     return findings
 
 
@@ -69,11 +71,12 @@ def _begin(finding: Finding) -> list[tuple[str, nn.Module]]:
     if declared := declared_skip_keys(module):
         finding.skip_keys |= declared
     finding.holds_user_code = not is_library_class(type(module))
+    finding.holds_reader_of_lengths = finding.holds_user_code and _takes_several_arguments(type(module))
     runs_on = finding.fetched_to
     if offloaded := execution_device(module):
         runs_on = offloaded[0]
         finding.fetched_to = runs_on if offloaded[1] else finding.fetched_to
-    for index, store in enumerate(private.stores(module)):
+    for index, store in enumerate(module_api.stores(module)):
         for key, weight in store.items():
             if weight is None or (weight.is_meta and not runs_on):
                 continue
@@ -83,7 +86,14 @@ def _begin(finding: Finding) -> list[tuple[str, nn.Module]]:
                 finding.witness = None if runs_on else (weakref.ref(module), index, key)
             if device not in finding.devices:
                 finding.devices |= {device}
-    return private.children(module)
+    return module_api.children(module)
+
+
+def _takes_several_arguments(kind: type) -> bool:
+    """A layer of one argument, such as a quantised linear layer, is never handed lengths beside its input."""
+    code = getattr(getattr(kind, "forward", None), "__code__", None)
+    takes_any = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return code is None or code.co_argcount + code.co_kwonlyargcount > 2 or bool(code.co_flags & takes_any)
 
 
 def _add_descendants(finding: Finding, children: list[Finding]) -> None:
@@ -91,6 +101,7 @@ def _add_descendants(finding: Finding, children: list[Finding]) -> None:
         if not child.devices <= finding.devices:
             finding.devices |= child.devices
         finding.holds_user_code |= child.holds_user_code
+        finding.holds_reader_of_lengths |= child.holds_reader_of_lengths
     if finding.home is None and len(finding.devices) == 1:
         (finding.home,) = finding.devices
         finding.witness = next((child.witness for child in children if child.witness), None)
@@ -102,13 +113,13 @@ def has_left_home(site: Site) -> bool:
         return False
     reference, index, key = site.witness
     owner = reference()
-    weight = None if owner is None else private.weight_at(owner, index, key)
+    weight = None if owner is None else module_api.weight_at(owner, index, key)
     return weight is None or bool(weight.device != site.home)
 
 
 def take_snapshot(site: Site, findings: list[Finding]) -> None:
     modules = [finding.module for finding in findings]
-    site.snapshot = [weakref.ref(module) for module in modules], private.layout(modules)
+    site.snapshot = [weakref.ref(module) for module in modules], module_api.layout(modules)
 
 
 def has_changed(site: Site) -> bool:
@@ -117,4 +128,4 @@ def has_changed(site: Site) -> bool:
         return True
     references, layout = site.snapshot
     modules = list(map(operator.call, references))
-    return None in modules or private.layout(modules) != layout
+    return None in modules or module_api.layout(modules) != layout

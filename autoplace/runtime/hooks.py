@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.jit import ScriptModule
 
+from autoplace._torch import checkpoint_api, dispatch_api, module_api
 from autoplace.components import suspension
 from autoplace.errors import PlacementError
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime import calls, compiled, homes, trust
 from autoplace.runtime.calls import Args, Kwargs
 from autoplace.runtime.homes import Finding
@@ -49,9 +49,9 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
     if module is None:
         raise PlacementError("This is a shallow copy of an attached module that is gone. Call autoplace.attach on it.")
     if is_dynamo_compiling():
-        return private.call_with_hooks(module, *args, **kwargs)
+        return module_api.call_with_hooks(module, *args, **kwargs)
     call = thread.call
-    other_hooks = private.has_other_hooks(module)
+    other_hooks = module_api.has_other_hooks(module)
     if call is not None and site.trusted and not other_hooks and (home := call.scope.settled) is not None:
         # Written out in full: on a small model, each further function call here adds a percent to a step.
         attributes, store = module.__dict__, site.own_store
@@ -60,7 +60,7 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
             and (store is None or getattr(store.get(site.own_key), "device", None) == home)
             and attributes.get("forward") is site.forward
             and attributes.get("training") is site.training
-            and private.region_mark() == call.mark
+            and checkpoint_api.region_mark() == call.mark
         ):
             if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
                 if args[0].device == home:
@@ -68,8 +68,8 @@ def call_module(site: Site, /, *args: Any, **kwargs: Any) -> Any:
             elif all_at(home, (*args, *kwargs.values())):
                 return module.forward(*args, **kwargs)
     if is_compiling():  # an export, which is slower to ask about
-        return private.call_with_hooks(module, *args, **kwargs)
-    function = functools.partial(private.call_with_hooks, module) if other_hooks else module.forward
+        return module_api.call_with_hooks(module, *args, **kwargs)
+    function = functools.partial(module_api.call_with_hooks, module) if other_hooks else module.forward
     return enter(site, module, "forward", function, args, kwargs)
 
 
@@ -84,7 +84,7 @@ def enter(site: Site, module: nn.Module, method: str, function: Callable[..., An
     if suspension.active:
         return function(*args, **kwargs)
     call = thread.call
-    lifted = private.lift_mode(MODE)
+    lifted = dispatch_api.lift_mode(MODE)
     try:
         outermost = call is None or call.scope.site is None
         follows_changes = site.options.hooks == "all"
@@ -97,11 +97,12 @@ def enter(site: Site, module: nn.Module, method: str, function: Callable[..., An
         return calls.run(call, site, module, method, function, args, kwargs)
     finally:
         if lifted:
-            private.push_mode(MODE)
+            dispatch_api.push_mode(MODE)
 
 
 def refresh(site: Site) -> None:
     """Survey a module and its descendants, and hook those that are new."""
+    site.options.require_support()  # an unpickled model has not been through `attach` in this process
     with _refreshing:
         findings = homes.survey(site)
         fused: set[int] = set()
@@ -126,18 +127,19 @@ def _update(finding: Finding, wants_pre_hook: bool) -> None:
     if site is None or site.module() is not module:
         site = install(Site(module, finding.options, finding.path))
     is_script = isinstance(module, ScriptModule)
-    private.set_pre_hook(module, move_inputs if wants_pre_hook and not is_script else None)  # TorchScript takes none
-    compiled_call = attributes.get(private.COMPILED_CALL)
+    module_api.set_pre_hook(module, move_inputs if wants_pre_hook and not is_script else None)  # TorchScript takes none
+    compiled_call = attributes.get(module_api.COMPILED_CALL)
     if compiled_call is not None and not _wraps_compiled_call(compiled_call):
-        attributes[private.COMPILED_CALL] = functools.partial(call_compiled, site, compiled_call)
-    is_compiled = is_script or compiled_call is not None or private.is_compiled_wrapper(module)
+        attributes[module_api.COMPILED_CALL] = functools.partial(call_compiled, site, compiled_call)
+    is_compiled = is_script or compiled_call is not None or module_api.is_compiled_wrapper(module)
     site.unwatchable = is_compiled or (len(finding.devices) <= 1 and trust.has_fused_path(module))
     site.options, site.path, site.skip_keys = finding.options, finding.path, finding.skip_keys
     site.home, site.devices, site.holds_user_code = finding.home, finding.devices, finding.holds_user_code
+    site.holds_reader_of_lengths = finding.holds_reader_of_lengths
     site.witness = finding.witness if finding.options.hooks == "all" else None
     site.own_store, site.own_key = None, ""
     if site.witness is not None and site.witness[0]() is module and not is_script:
-        site.own_store, site.own_key = private.stores(module)[site.witness[1]], site.witness[2]
+        site.own_store, site.own_key = module_api.stores(module)[site.witness[1]], site.witness[2]
     site.behaviour, site.trusted, site.needed_repair, site.surveyed = None, False, False, True
 
 
@@ -148,24 +150,24 @@ def _wraps_compiled_call(function: object) -> bool:
 def install(site: Site) -> Site:
     attributes = vars(site.module())
     attributes[ATTRIBUTE] = site
-    attributes[private.CALL] = functools.partial(call_module, site)
-    attributes[private.REPLICATE] = functools.partial(replicate, site)
+    attributes[module_api.CALL] = functools.partial(call_module, site)
+    attributes[module_api.REPLICATE] = functools.partial(replicate, site)
     return site
 
 
 def uninstall(module: nn.Module) -> None:
     attributes = vars(module)
-    for name in (ATTRIBUTE, private.CALL, private.REPLICATE):
+    for name in (ATTRIBUTE, module_api.CALL, module_api.REPLICATE):
         attributes.pop(name, None)
-    if _wraps_compiled_call(attributes.get(private.COMPILED_CALL)):
-        attributes[private.COMPILED_CALL] = attributes[private.COMPILED_CALL].args[1]
-    private.set_pre_hook(module, None)
+    if _wraps_compiled_call(attributes.get(module_api.COMPILED_CALL)):
+        attributes[module_api.COMPILED_CALL] = attributes[module_api.COMPILED_CALL].args[1]
+    module_api.set_pre_hook(module, None)
 
 
 def replicate(site: Site) -> nn.Module:
     """DataParallel copies a module's attributes, and ours would make the replica run the original."""
     module = site.module()
-    replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
+    replica: nn.Module = getattr(type(module), module_api.REPLICATE)(module)
     attributes = vars(replica)
     for name in [name for name, value in attributes.items() if hasattr(type(value), "autoplace_wrapped")]:
         del attributes[name]

@@ -22,8 +22,8 @@ class KeepsMap(Method):
     def __call__(self, /, convert: Convert, *args: Any, **kwargs: Any) -> Any:
         module, site = self._module, site_of(self._module)
         device_map = site and site.options.device_map
-        # The conversion is a closure, so what it does is learned by trying it.
-        single = convert(torch.empty(0, 2, 2, 2, dtype=torch.float32, device="cpu"))
+        # The conversion is a closure, so what it does is learned by trying it. MPS refuses even an empty float64.
+        single = convert(torch.empty(0, dtype=torch.float32, device="cpu"))
         if site is None or not device_map or not is_accelerator(single.device):
             self._original()(convert, *args, **kwargs)
             for each in module.modules():
@@ -33,14 +33,21 @@ class KeepsMap(Method):
             notes.warn_of_kept_map(site, single.device)
         if weights.unloaded(module):  # as for `to_empty`, which gives them memory
             self._original()(convert, *args, **kwargs)
-        double = convert(torch.empty(0, dtype=torch.float64, device="cpu"))
-        if single.dtype == double.dtype:
+        if single.dtype == convert(torch.empty(0, dtype=torch.float16, device="cpu")).dtype:
             self._original()(lambda tensor: tensor.to(single.dtype) if _has_fractions(tensor) else tensor)
-        if single.stride(1) == 1:
-            self._original()(lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t)
+        for rank, layout in ((4, torch.channels_last), (5, torch.channels_last_3d)):
+            if _puts_channels_last(convert, rank):
+                self._original()(lambda t, rank=rank, to=layout: t.to(memory_format=to) if t.dim() == rank else t)
         weights.place([(module, device_map)])
         return module
 
 
 def _has_fractions(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _puts_channels_last(convert: Convert, rank: int) -> bool:
+    try:
+        return convert(torch.empty(0, *[2] * (rank - 1), dtype=torch.float32, device="cpu")).stride(1) == 1
+    except RuntimeError:  # the layout is that of the other rank
+        return False

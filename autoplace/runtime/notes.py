@@ -12,7 +12,7 @@ from torch import nn
 
 from autoplace.components import join
 from autoplace.device_map import abridge
-from autoplace.devices import CPU
+from autoplace.devices import CPU, refuses_the_host
 from autoplace.runtime import frames, trust
 from autoplace.runtime.site import Site, site_of
 
@@ -71,7 +71,8 @@ def _hidden_layer_advice(site: Site) -> str | None:
 
 def explain(error: Exception, outermost: Site) -> None:
     """Add a note to a device error. Any other error is left as it is."""
-    if not isinstance(error, (RuntimeError, TypeError, ValueError)) or not _DEVICE_ERROR.search(str(error)):
+    is_mismatch = isinstance(error, (RuntimeError, TypeError, ValueError)) and _DEVICE_ERROR.search(str(error))
+    if not is_mismatch and not (refuses_the_host(error) and not isinstance(error, torch.OutOfMemoryError)):
         return
     if any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ())):
         return
@@ -115,6 +116,8 @@ def _fix(error: Exception, sites: list[Site]) -> str:
             "DataParallel copies a model that is whole on its first device, and this one is not. "
             "Call the split model directly, or use DistributedDataParallel with device_ids=None."
         )
+    if refuses_the_host(error) and next((each.home for each in reversed(sites) if each.home), None) == CPU:
+        return "this layer's kernel runs only on a GPU. Give the layer a GPU in the map, or use its plain version."
     if advice := next(filter(None, map(_hidden_layer_advice, reversed(sites))), None):
         return advice
     if site.options.repair == "never":

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from autoplace._torch import tensor_api
 from autoplace.devices import CPU
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime.operators import Rule, Slot
 
 Arguments = dict[Slot, Any]
@@ -37,7 +37,7 @@ def replaced(value: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> 
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(private.view_base(tensor), nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor_api.view_base(tensor), nn.Parameter)
 
 
 def written_by(rule: Rule, arguments: Arguments) -> list[torch.Tensor]:
@@ -56,6 +56,10 @@ def is_host_only(rule: Rule, operand: Operand) -> bool:
     return operand.slot in rule.host_only and (operand.slot == 0 or not operand.tensor.is_floating_point())
 
 
+def is_lengths(rule: Rule, tensor: torch.Tensor) -> bool:
+    return rule.takes_host_integers and tensor.is_cpu and not (tensor.is_floating_point() or tensor.is_complex())
+
+
 def bound_operands(rule: Rule, arguments: Arguments) -> list[Operand]:
     """The tensors that have a say in where the operator runs."""
     return [operand for operand in tensors_in(arguments) if not _is_free(rule, operand)]
@@ -67,8 +71,7 @@ def _is_free(rule: Rule, operand: Operand) -> bool:
         return False
     if slot in rule.anywhere or is_host_only(rule, operand):
         return True
-    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-    if rule.takes_host_integers and is_integer and tensor.is_cpu:
+    if is_lengths(rule, tensor):
         return True
     if tensor.dim() > 0:
         return False

@@ -78,8 +78,16 @@ class Operation:
             bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
         self._send([each for each in bound if not operands.may_stay(rule, each)], target)
         autocast = host_autocast() if self.moved and not is_accelerator(target) else None
-        with autocast or contextlib.nullcontext():
-            return self._invoke()
+        try:
+            with autocast or contextlib.nullcontext():
+                return self._invoke()
+        except (RuntimeError, ValueError, AssertionError) as error:
+            # Only by refusing them does a custom operator say that it wants its lengths on the device.
+            lengths = [each for each in operands.tensors_in(self.arguments) if operands.is_lengths(rule, each.tensor)]
+            if not lengths or target == CPU or isinstance(error, torch.OutOfMemoryError):
+                raise
+        self._send(lengths, target)
+        return self._invoke()
 
     def _pair_lists(self) -> None:
         """Each position of the lists is an operation of its own, on the device that the first list has there."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from autoplace.runtime import _torch_private as private
+from autoplace._torch import dispatch_api
 
 # An argument is named by its position or its keyword.
 Slot = int | str
@@ -79,7 +79,7 @@ class Rule:
 @functools.lru_cache(maxsize=4096)
 def rule_for(function: Callable[..., Any]) -> Rule:
     name = getattr(function, "__name__", "").partition(".")[0]
-    custom = private.is_custom_operator(function)
+    custom = dispatch_api.is_custom_operator(function)
     known_as = "" if custom else name
     overloads = _overloads(function, name)
     parameters: list[tuple[Any, str, bool, bool]]
@@ -112,7 +112,7 @@ def rule_for(function: Callable[..., Any]) -> Rule:
 
 def _overloads(function: Callable[..., Any], name: str) -> list[list[tuple[str, bool, bool]]]:
     if not inspect.isfunction(function):
-        return private.schemas(function, name)
+        return dispatch_api.schemas(function, name)
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
     if any(p.kind is p.VAR_POSITIONAL for p in parameters) or any(p.annotation is p.empty for p in parameters[1:]):
         return []

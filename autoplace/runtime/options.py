@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autoplace._torch import proofs
 from autoplace.device_map import DeviceMap
 from autoplace.devices import existing_device
 from autoplace.errors import PlacementError
@@ -21,6 +22,11 @@ class Options:
     hooks: str
     device_map: DeviceMap | None = None
     warned: set[str] = dataclasses.field(default_factory=set)
+
+    def require_support(self) -> None:
+        proofs.ATTACHING.require()
+        if self.repair != "never":
+            proofs.REPAIR.require()
 
     def first_time(self, topic: str) -> bool:
         new = topic not in self.warned

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from autoplace.devices import is_accelerator, make_current
-from autoplace.runtime import _torch_private as private
+from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, proofs
+from autoplace.devices import DeviceSwitch, is_accelerator
 from autoplace.runtime import frames
 from autoplace.runtime.contexts import random_state, set_random_state
 from autoplace.runtime.crossings import Crossing
@@ -27,12 +27,19 @@ from autoplace.runtime.state import Call, thread
 _turn = threading.RLock()
 
 
+def require_support() -> None:
+    """Inside a checkpoint or its recomputation, raise if this torch's regions cannot be found."""
+    if not proofs.CHECKPOINTING.proven and any(map(checkpoint_api.is_checkpointing, frames.stack())):
+        proofs.CHECKPOINTING.require()
+
+
 def follow_regions(call: Call, mode: TorchFunctionMode) -> None:
     """Find the regions that this thread is in. It must run before anything changes `call.scope`."""
-    call.mark = private.region_mark()
+    call.mark = checkpoint_api.region_mark()
     call.regions = []
     if call.mark is not None:
-        for checkpoint in private.running_checkpoints(frames.stack(up_to=Region.__call__.__code__)):
+        require_support()
+        for checkpoint in checkpoint_api.running_checkpoints(frames.stack(up_to=Region.__call__.__code__)):
             if not checkpoint.has_begun:
                 call.mark = object()  # look again
                 continue
@@ -58,7 +65,7 @@ def turn_given_up() -> Iterator[None]:
 
 
 class Region:
-    def __init__(self, checkpoint: private.Checkpoint, call: Call, mode: TorchFunctionMode) -> None:
+    def __init__(self, checkpoint: checkpoint_api.Checkpoint, call: Call, mode: TorchFunctionMode) -> None:
         self._recompute = checkpoint.recompute
         self._scope, self._latest_home, self._mode = call.scope, call.latest_home, mode
         self._random_states = checkpoint.take_random_states()
@@ -95,19 +102,19 @@ class Region:
 
     def __call__(self, *args: Any) -> Any:
         with _turn, contextlib.ExitStack() as undo:
-            if self._passes is not None and (backward_pass := private.backward_pass()) != -1:
+            if self._passes is not None and (backward_pass := autograd_api.backward_pass()) != -1:
                 if backward_pass in self._passes:
                     return None
                 self._passes.add(backward_pass)
-            if private.lift_mode(self._mode):
-                undo.callback(private.push_mode, self._mode)
+            if dispatch_api.lift_mode(self._mode):
+                undo.callback(dispatch_api.push_mode, self._mode)
             for device, state in (self._random_states or {}).items():
                 undo.callback(set_random_state, device, random_state(device))
                 set_random_state(device, state)
-            home = self._scope.home
-            if home is not None and is_accelerator(home) and (previous := make_current(home)):
-                undo.callback(make_current, previous)
-            call = Call(self._scope, replaying=self)
+            current, call = DeviceSwitch(), Call(self._scope, replaying=self)
+            undo.callback(current.back)
+            undo.callback(call.at_operands.back)
+            current.to(self._scope.home)
             call.latest_home = self._latest_home
             undo.callback(call.crossings.clear)
             undo.callback(setattr, thread, "call", thread.call)

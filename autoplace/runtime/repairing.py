@@ -10,8 +10,8 @@ import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from autoplace._torch import checkpoint_api, proofs
 from autoplace.components import suspension
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime import custom_functions, recompute, tracing
 from autoplace.runtime.operation import Operation, announce_device
 from autoplace.runtime.operators import rule_for
@@ -31,12 +31,18 @@ class _RepairMode(TorchFunctionMode):
         call = thread.call
         if call is None or suspension.active:
             return func(*args, **kwargs)
-        if private.region_mark() != call.mark:
+        if checkpoint_api.region_mark() != call.mark:
             recompute.follow_regions(call, self)
         rule = rule_for(func)
         device = _common_device((*args, *kwargs.values()) if kwargs else args)
         if call.regions:
             announce_device(call, kwargs.get("device", device))
+        if (site := call.scope.site) and len(site.devices) > 1:
+            # A raw kernel that comes next starts on the current device. "cuda" must keep its meaning, though.
+            named = kwargs.get("device", None if rule.name in ("to", "cuda") else device)
+            wanted = named if isinstance(named, torch.device) and named.index is not None else None
+            if wanted != call.at_operands.device:
+                call.at_operands.to(wanted)
         if device is _MIXED or rule.special or call.unversioned or kwargs.get("generator") is not None:
             operation = Operation(call, func, rule, args, kwargs)
             result = operation.run()
@@ -58,6 +64,7 @@ def repair() -> Iterator[None]:
 
     Use it as `with autoplace.repair():` or as the decorator `@autoplace.repair()`. It applies to this thread.
     """
+    proofs.REPAIR.require()
     outer = thread.call
     call = outer or Call(OUTSIDE)
     scope = call.scope
@@ -68,6 +75,7 @@ def repair() -> Iterator[None]:
             yield
     finally:
         thread.call, call.scope = outer, scope
+        call.at_operands.back()
 
 
 def _common_device(values: Iterable[Any]) -> object:

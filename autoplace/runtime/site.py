@@ -21,7 +21,7 @@ class Site:
         *("module", "options", "path", "is_root", "forward_names", "dispatch_hooks"),
         *("earlier_hf_device_map", "surveyed", "home", "devices", "witness", "own_store", "own_key", "skip_keys"),
         *("holds_user_code", "unwatchable", "snapshot", "behaviour", "forward", "training", "is_library", "trusted"),
-        *("needed_repair", "_parameter_names"),
+        *("needed_repair", "holds_reader_of_lengths", "_parameter_names"),
     )
 
     def __init__(self, module: nn.Module, options: Options, path: str, is_root: bool = False) -> None:
@@ -44,6 +44,7 @@ class Site:
         self.own_key = ""
         self.skip_keys: frozenset[str] = frozenset()
         self.holds_user_code = False
+        self.holds_reader_of_lengths = False
         self.unwatchable = False
         self.snapshot: tuple[list[weakref.ref[Any]], object] | None = None
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from autoplace.devices import DeviceSwitch
+
 if TYPE_CHECKING:
     from autoplace.runtime.crossings import Crossing
     from autoplace.runtime.recompute import Region
@@ -38,6 +40,9 @@ class Call:
         self.scope = scope
         self.replaying = replaying
         self.latest_home: torch.device | None = None
+
+        # In code that spans devices, the current device follows the tensors: see repairing.py.
+        self.at_operands = DeviceSwitch()
 
         self.mark: object = None
         self.regions: list[Region] = []

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoplace._torch import tensor_api
 from autoplace.components import join
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime import frames, trace_view
 from autoplace.runtime.site import Site, site_of
 from autoplace.runtime.state import Call
@@ -114,7 +114,7 @@ def _publish(copy: Copy, clues: Clues) -> None:
 
 def _holder(site: Site | None, tensor: torch.Tensor) -> tuple[str | None, bool]:
     """The name under which the model keeps a tensor, and whether it is a weight."""
-    base = private.view_base(tensor)
+    base = tensor_api.view_base(tensor)
     caller = frames.user_frame()[0].f_locals.get("self")
     owners = [(site.path, site.module())] if site else []
     if isinstance(caller, nn.Module):

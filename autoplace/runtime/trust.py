@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.interop.libraries import is_library_class, is_library_function
-from autoplace.runtime import _torch_private as private
 from autoplace.runtime.site import Site
 
 # These leave their fused path under any function mode, and that changes what they give for padded positions.
@@ -21,7 +21,7 @@ def has_fused_path(module: nn.Module) -> bool:
 
 
 def should_watch(site: Site, module: nn.Module) -> bool:
-    behaviour = private.behaviour(module)
+    behaviour = module_api.behaviour(module)
     if behaviour != site.behaviour:
         site.behaviour, site.forward, site.training = behaviour, vars(module).get("forward"), module.training
         site.is_library = _runs_library_code(site, module)
@@ -31,7 +31,7 @@ def should_watch(site: Site, module: nn.Module) -> bool:
 
 def note_clean_run(site: Site) -> None:
     if site.is_library and len(site.devices) <= 1 and not site.needed_repair and site.options.repair == "auto":
-        site.trusted |= not private.jit_trace()  # torch.jit.trace runs twice, and compares the source lines
+        site.trusted |= not module_api.jit_trace()  # torch.jit.trace runs twice, and compares the source lines
 
 
 def revoke(site: Site) -> None:
@@ -46,5 +46,5 @@ def _runs_library_code(site: Site, module: nn.Module) -> bool:
     if site.options.hooks == "boundaries" and site.holds_user_code:
         return False  # its descendants have no hooks with which to ask for watching
     forward = vars(module).get("forward") or class_forward(module)
-    functions = [getattr(forward, "autoplace_wrapped", forward), *private.other_forward_hooks(module)]
+    functions = [getattr(forward, "autoplace_wrapped", forward), *module_api.other_forward_hooks(module)]
     return is_library_class(type(module)) and all(map(is_library_function, functions))

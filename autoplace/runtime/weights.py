@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.device_map import DeviceMap, abridge, destinations, named_weights
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.interop.offloading import offloaded_weights
 from autoplace.interop.quantised import bring_scales
-from autoplace.runtime import _torch_private as private
 
 # One module's weights, each by its key, and a device for it.
 _Step = tuple[nn.Module, dict[str, torch.device]]
@@ -70,13 +70,13 @@ def _steps(model: nn.Module, device_map: DeviceMap) -> list[_Step]:
 
 
 def _own_weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    return {key: weight for store in private.stores(module) for key, weight in store.items() if weight is not None}
+    return {key: weight for store in module_api.stores(module) for key, weight in store.items() if weight is not None}
 
 
-def _ties(modules: list[nn.Module]) -> list[list[tuple[private.Store, str]]]:
-    holders: dict[int, list[tuple[private.Store, str]]] = {}
+def _ties(modules: list[nn.Module]) -> list[list[tuple[module_api.Store, str]]]:
+    holders: dict[int, list[tuple[module_api.Store, str]]] = {}
     for module in modules:
-        for store in private.stores(module):
+        for store in module_api.stores(module):
             for key, weight in store.items():
                 if weight is not None:
                     holders.setdefault(id(weight), []).append((store, key))
@@ -88,5 +88,5 @@ def _move(module: nn.Module, targets: dict[str, torch.device]) -> None:
     gradients = [(own[key].grad, device) for key, device in targets.items() if isinstance(own[key], nn.Parameter)]
     devices = {id(own[key]): device for key, device in targets.items()}
     devices |= {id(gradient): device for gradient, device in gradients if gradient is not None}
-    private.apply_to_own(module, lambda tensor: tensor.to(devices[id(tensor)]) if id(tensor) in devices else tensor)
+    module_api.apply_to_own(module, lambda tensor: tensor.to(devices[id(tensor)]) if id(tensor) in devices else tensor)
     bring_scales(module)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import re
 from collections.abc import Sequence
@@ -10,9 +12,9 @@ from typing import Self
 
 import torch
 
+from autoplace._torch.support import unsupported
 from autoplace.errors import PlacementError
 from autoplace.sizes import bytes_per_unit
-from autoplace.testing import _backend
 from autoplace.testing._machine import Copy, machine
 
 _MOST_DEVICES = 127  # torch keeps an index in one signed byte
@@ -92,9 +94,19 @@ def simulate(devices: int = 2, memory: int | str | Sequence[int | str] = "32GiB"
             f"memory={memory!r} lists {len(limits)} limits for {devices} devices. Give one for all, or one for each."
         )
     capacities = [_to_bytes(limit) for limit in limits]
-    _backend.register()
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # transformers would look for GPU binaries, and refuse the device
+    _register()
     return Simulation(capacities)
+
+
+@functools.cache
+def _register() -> None:
+    try:
+        importlib.import_module("autoplace.testing._backend").register()
+    except PlacementError:
+        raise
+    except Exception as error:
+        raise unsupported("simulate") from error
 
 
 def _to_bytes(limit: object) -> int:

@@ -89,6 +89,18 @@ def test_fp8_stores_the_frozen_weights_narrow_and_the_lora_wide(example, data, s
     assert model.single_transformer_blocks[0].attn.to_qkv_mlp_proj.base_layer.weight.dtype == torch.float8_e4m3fn
 
 
+def test_every_block_gets_an_adapter_on_its_output(example):
+    names = [name for name, _ in example.load_pipeline(example.parse([])).transformer.named_modules()]
+    assert sum("attn.to_out" in name and name.endswith("lora_A") for name in names) == 2 + 4
+
+
+def test_a_real_model_is_refused_without_a_gpu(example, data, saved_pipeline, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.delattr(example, "load_pipeline")
+    with pytest.raises(SystemExit, match="needs a GPU"):
+        example.main(from_disk(saved_pipeline, data))
+
+
 def test_the_default_run_learns_and_saves_an_adapter_that_diffusers_loads(tmp_path):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, EXAMPLES / "flux2_lora.py", "--steps=8"]
@@ -195,7 +207,7 @@ def changed(name, content):
         (changed("red.txt", None), "red.png has no caption. Write one in red.txt"),
         (changed("red.txt", b"\xff\xfe"), "red.txt is not UTF-8"),
         (changed("red.png", b"not a picture"), "red.png cannot be read as an image"),
-        (lambda data: ["--model=missing"], "missing has no readable model_index.json"),
+        (lambda data: ["--model=missing"], "missing has no readable model_index.json.*--exclude flux2-dev"),
         (pipeline_folder([]), "model has no readable model_index.json"),
         (pipeline_folder({"_class_name": "FluxPipeline"}), "holds a FluxPipeline"),
         (pipeline_folder({"_class_name": "Flux2Pipeline"}, ["scheduler", "tokenizer"]), "lacks text_encoder, transf"),

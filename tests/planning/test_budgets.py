@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -104,3 +106,10 @@ def test_without_an_accelerator_inference_runs_on_the_cpu_and_training_asks(monk
     with pytest.raises(autoplace.DoesNotFitError, match=r"fixed=\{'': 'cpu'\}"):
         autoplace.plan(mlp(), train=True)
     assert autoplace.plan(mlp(), train=True, fixed={"": "cpu"}).device_map == {"": "cpu"}
+
+
+def test_a_share_is_read_without_making_a_context(sim, monkeypatch):
+    monkeypatch.setattr(torch.sim, "get_device_properties", lambda _: SimpleNamespace(total_memory=4096), raising=False)
+    monkeypatch.delattr(torch.accelerator, "get_memory_info")
+    with pytest.raises(autoplace.DoesNotFitError, match=r"offers 2\.00 KiB"):
+        autoplace.plan(torch.nn.Linear(32, 32), {1: "50%"})

@@ -107,6 +107,18 @@ def test_an_unreachable_hub(run, monkeypatch):
     assert "not a folder here" in err
 
 
+def test_a_failing_hub_is_not_taken_for_a_missing_file(run, monkeypatch):
+    def download(name, filename, revision):
+        if filename == "config.json":
+            raise huggingface_hub.errors.EntryNotFoundError("404")
+        failure = (kind := huggingface_hub.errors.HfHubHTTPError).__new__(kind)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("500 Server Error") from failure
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    code, _, err = run("maker/model", *MEMORY)
+    assert code == 4 and "did not give its model_index.json: 500" in err
+
+
 OWN_CODE = """
 import pathlib
 from transformers import LlamaConfig, LlamaForCausalLM

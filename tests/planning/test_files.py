@@ -156,7 +156,10 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
 def test_saving_keeps_a_link_and_the_files_mode(tmp_path):
     target, link = tmp_path / "target.json", tmp_path / "link.json"
     target.touch(0o600)
-    link.symlink_to(target)
+    try:
+        link.symlink_to(target)
+    except OSError:
+        pytest.skip("Windows lets only some users make links")
     Plan.load(VERSION_1).save(link)
     assert link.is_symlink()
     assert target.stat().st_mode & 0o777 == 0o600

@@ -1,4 +1,4 @@
-"""Every use of torch's private API by the planner, so that a new torch breaks one file."""
+"""Fake tensors, and watching a step that runs on them."""
 
 from __future__ import annotations
 
@@ -9,33 +9,41 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode"]
+from autoplace._torch.support import find
 
-FakeTensor = fake_tensor.FakeTensor
-NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-HOST_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
-without_function_modes = torch._C.DisableTorchFunction
-tree_map_only = _pytree.tree_map_only
+_FAKES = "torch._subclasses.fake_tensor"
+
+TorchDispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode", object)
+FakeTensor = find(f"{_FAKES}:FakeTensor")
+NEEDS_VALUES = (
+    find(f"{_FAKES}:DataDependentOutputException", NotImplementedError),
+    find(f"{_FAKES}:DynamicOutputShapeException", NotImplementedError),
+)
+HOST_ATTENTION = find("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
+GROUPED_PRODUCT = find("torch:ops.aten._grouped_mm.default")
+without_function_modes = find("torch._C:DisableTorchFunction")
+tree_map_only = find("torch.utils._pytree:tree_map_only")
+
+
+def fake_on_host(mode: Any, meta: torch.Tensor) -> torch.Tensor:
+    return FakeTensor(mode, meta, torch.device("cpu"))  # type: ignore[no-any-return]
 
 
 def new_fake_mode() -> Any:
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    return find(f"{_FAKES}:FakeTensorMode")(allow_non_fake_inputs=True)
 
 
 @contextlib.contextmanager
 def quiet_fake_errors() -> Iterator[None]:
     """A fake operator logs a traceback before it raises."""
-    before = fake_tensor.log.level
-    fake_tensor.log.setLevel(logging.CRITICAL)
+    log = logging.getLogger(_FAKES)
+    before = log.level
+    log.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        fake_tensor.log.setLevel(before)
+        log.setLevel(before)
 
 
 @contextlib.contextmanager
@@ -79,24 +87,3 @@ def writes_first_argument(op: Any) -> bool:
 @functools.cache
 def writes_any_argument(op: Any) -> bool:
     return bool(op._schema.is_mutable)
-
-
-def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """What a wrapper subclass, such as a quantised weight, keeps its data in."""
-    flatten = getattr(tensor, "__tensor_flatten__", None)
-    return None if flatten is None else [getattr(tensor, name) for name in flatten()[0]]
-
-
-def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
-    """Writing here skips `Module.__setattr__`, which takes nothing but a Parameter."""
-    return module._parameters
-
-
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside `torch.compile`'s wrapper."""
-    return children(module).get("_orig_mod", module)
-
-
-def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Unlike `named_children`, this lists a shared module under each of its names."""
-    return {name: child for name, child in module._modules.items() if child is not None}

@@ -8,19 +8,19 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from autoplace.planning import _torch_private as private
+from autoplace._torch import fake_api, module_api, tensor_api
 from autoplace.planning.shapes_only import ShapesOnly
 
 aten = torch.ops.aten
 
 
-class Operators(private.TorchDispatchMode):
+class Operators(fake_api.TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen.append((op, private.running_node_number()))
+        self.seen.append((op, fake_api.running_node_number()))
         return op(*args, **(kwargs or {}))
 
 
@@ -36,7 +36,7 @@ class Functions(TorchFunctionMode):
 
 def test_a_fake_is_a_host_tensor_whose_views_share_one_storage_object():
     fake = ShapesOnly().empty((2**20, 2**20), torch.float32)
-    assert isinstance(fake, private.FakeTensor)
+    assert isinstance(fake, fake_api.FakeTensor)
     assert fake.is_cpu
     assert fake.t().untyped_storage() is fake.untyped_storage()
     assert fake.untyped_storage().nbytes() == 2**42
@@ -44,14 +44,14 @@ def test_a_fake_is_a_host_tensor_whose_views_share_one_storage_object():
 
 @pytest.mark.parametrize("read", [lambda x: x.sum().item(), torch.nonzero])
 def test_reading_a_fakes_values_raises(read):
-    with pytest.raises(private.NEEDS_VALUES) as error:
+    with pytest.raises(fake_api.NEEDS_VALUES) as error:
         read(ShapesOnly().empty((3,), torch.float32))
     assert error.value.func.namespace == "aten"
 
 
 def test_fake_errors_are_not_logged():
-    logger = logging.getLogger(private.FakeTensor.__module__)
-    with private.quiet_fake_errors():
+    logger = logging.getLogger(fake_api.FakeTensor.__module__)
+    with fake_api.quiet_fake_errors():
         assert not logger.isEnabledFor(logging.ERROR)
     assert logger.isEnabledFor(logging.ERROR)
 
@@ -60,7 +60,7 @@ def test_attention_on_fakes_is_fused():
     query = ShapesOnly().empty((1, 2, 8, 4), torch.float32)
     with Operators() as mode:
         nn.functional.scaled_dot_product_attention(query, query, query)
-    assert private.HOST_ATTENTION in [op.overloadpacket for op, _ in mode.seen]
+    assert fake_api.HOST_ATTENTION in [op.overloadpacket for op, _ in mode.seen]
 
 
 @pytest.mark.parametrize(
@@ -71,24 +71,24 @@ def test_the_grouped_products_shape(shapes):
     offsets = None if left.dim() == right.dim() == 3 else torch.tensor([4, 8], dtype=torch.int32)
     run = ShapesOnly()
     fakes = [run.empty(shape, torch.float32) for shape in shapes]
-    got = run.run(private.GROUPED_PRODUCT, (*fakes, offsets), {}, fakes, may_write=True)
-    assert got.shape == private.GROUPED_PRODUCT(left, right, offsets).shape
+    got = run.run(fake_api.GROUPED_PRODUCT, (*fakes, offsets), {}, fakes, may_write=True)
+    assert got.shape == fake_api.GROUPED_PRODUCT(left, right, offsets).shape
 
 
 def test_backward_knows_which_forward_operator_it_serves():
     result = torch.ones((), requires_grad=True).sin()
-    number = private.newest_node_number()
+    number = fake_api.newest_node_number()
     with Operators() as mode:
-        private.run_backward(result)
+        fake_api.run_backward(result)
     assert (aten.cos.default, number) in mode.seen
-    assert private.running_node_number() is None
+    assert fake_api.running_node_number() is None
 
 
 def test_function_modes_see_recomputation_unless_switched_off():
     x = torch.ones((), requires_grad=True)
     with Functions() as mode:
-        private.run_backward(checkpoint(torch.sin, x, use_reentrant=False))
-        with private.without_function_modes():
+        fake_api.run_backward(checkpoint(torch.sin, x, use_reentrant=False))
+        with fake_api.without_function_modes():
             torch.sin(x)
     assert mode.seen.count(torch.sin) == 2
     assert x.grad == x.cos()
@@ -96,7 +96,7 @@ def test_function_modes_see_recomputation_unless_switched_off():
 
 def test_an_inner_autocast_can_be_made_the_outermost():
     with torch.autocast("cpu"):
-        with private.outside_autocast():
+        with fake_api.outside_autocast():
             assert not torch.is_autocast_enabled("cpu")
             assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
         assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (2, 1)
@@ -104,27 +104,27 @@ def test_an_inner_autocast_can_be_made_the_outermost():
 
 def test_schemas_say_what_is_written():
     ops = aten.add.Tensor, aten.add_.Tensor, aten.add.out, aten.view.default
-    assert list(map(private.writes_first_argument, ops)) == [False, True, False, False]
-    assert list(map(private.writes_any_argument, ops)) == [False, True, True, False]
+    assert list(map(fake_api.writes_first_argument, ops)) == [False, True, False, False]
+    assert list(map(fake_api.writes_any_argument, ops)) == [False, True, True, False]
 
 
 def test_module_slots():
     layer, plain = nn.Linear(1, 1), torch.ones(1, 1)
-    private.parameter_slots(layer)["weight"] = plain
+    module_api.stores(layer)[0]["weight"] = plain
     assert layer.weight is plain
-    assert list(private.children(nn.Sequential(layer, layer))) == ["0", "1"]
+    assert list(dict(module_api.children(nn.Sequential(layer, layer)))) == ["0", "1"]
 
 
 def test_a_compiled_module_can_be_unwrapped():
     layer = nn.Linear(1, 1)
-    assert private.uncompiled(torch.compile(layer, backend="eager")) is private.uncompiled(layer) is layer
+    assert module_api.uncompiled(torch.compile(layer, backend="eager")) is module_api.uncompiled(layer) is layer
 
 
 def test_wrapper_subclasses_list_their_data():
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
-    assert private.inner_tensors(nested)[0].tolist() == [1] * 5
-    assert private.inner_tensors(torch.ones(1)) is None
+    assert tensor_api.inner_tensors(nested)[0].tolist() == [1] * 5
+    assert tensor_api.inner_tensors(torch.ones(1)) is None
 
 
 def test_tree_map():
-    assert private.tree_map_only(int, str, ([1], {"a": 2.0})) == (["1"], {"a": 2.0})
+    assert fake_api.tree_map_only(int, str, ([1], {"a": 2.0})) == (["1"], {"a": 2.0})

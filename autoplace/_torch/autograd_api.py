@@ -1,0 +1,48 @@
+"""Custom autograd functions, and backward passes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from autoplace._torch.support import find
+
+backward_pass: Callable[[], int] = find("torch._C:_current_graph_task_id", lambda: -1)  # -1 outside of one
+outside_custom_function: Callable[[], bool] = find("torch._C:_is_fwd_grad_enabled", lambda: True)
+
+
+def context_in(frame: FrameType) -> Any:
+    """The context of a custom function, if this frame got it as its first argument."""
+    code = frame.f_code
+    if not code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
+        return None
+    first = frame.f_locals.get(code.co_varnames[0 if code.co_argcount else code.co_kwonlyargcount])
+    if not code.co_argcount:  # a decorator takes *args
+        first = first[0] if isinstance(first, tuple) and first else None
+    return first if issubclass(type(first), FunctionCtx) else None
+
+
+def running_custom_function(frames: Iterable[FrameType]) -> Any:
+    """The context of the innermost one, if its forward takes the context."""
+    if outside_custom_function() or torch.is_inference_mode_enabled():
+        return None
+    return next((context for frame in frames if (context := context_in(frame)) is not None), None)
+
+
+def gradient_devices(context: Any) -> list[torch.device | None]:
+    """For each input of a custom function, where its gradient must be."""
+    devices = (node._input_metadata[index].device for node, index in context.next_functions if node is not None)
+    return [next(devices, None) if needed else None for needed in context.needs_input_grad]
+
+
+def replace_backward(context: Any, backward: Callable[..., Any]) -> None:
+    context.apply = backward
+
+
+def own_backward(context: Any, *gradients: Any) -> Any:
+    return type(context).apply(context, *gradients)

@@ -1,0 +1,128 @@
+"""How a module keeps its weights, children and hooks, and how it is called."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_globals
+
+from autoplace._torch.support import find
+
+# torch looks these up on the instance, so an instance attribute takes their place.
+
+CALL = "_call_impl"
+COMPILED_CALL = "_compiled_call_impl"
+APPLY = "_apply"
+REPLICATE = "_replicate_for_data_parallel"
+
+Store = dict[str, Any]
+
+
+def stores(module: nn.Module) -> tuple[Store, ...]:
+    """The dicts that hold a module's own parameters and buffers, parameters first."""
+    return vars(module).get("_former_parameters") or module._parameters, module._buffers
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this lists a shared module under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def layout(modules: list[Any]) -> tuple[list[object], ...]:
+    """What changes when a weight moves, or a child is replaced or compiled. It runs on every outermost call."""
+    weights = chain(
+        chain.from_iterable([module._parameters.values() for module in modules]),
+        chain.from_iterable([module._buffers.values() for module in modules]),
+    )
+    return (
+        list(map(getattr, weights, repeat("device"), repeat(None))),
+        list(map(id, chain.from_iterable([module._modules.values() for module in modules]))),
+        list(map(id, map(getattr, modules, repeat(COMPILED_CALL), repeat(None)))),
+    )
+
+
+def behaviour(module: nn.Module) -> tuple[object, ...]:
+    """What changes when other code comes to run in a call of this module."""
+    return vars(module).get("forward"), module.training, len(module._forward_pre_hooks), len(module._forward_hooks)
+
+
+def other_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    pre_hooks = [hook for key, hook in module._forward_pre_hooks.items() if key != _OUR_HOOK]
+    return [*pre_hooks, *module._forward_hooks.values()]
+
+
+# torch numbers hooks from 0 in each process, so a later hook would take the place of an unpickled one.
+_OUR_HOOK = -1
+
+
+def set_pre_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
+    """Register a forward-pre-hook that takes keywords, in place of the one set before."""
+    if hook is not None:
+        module._forward_pre_hooks[_OUR_HOOK] = hook
+        module._forward_pre_hooks_with_kwargs[_OUR_HOOK] = True
+    elif _OUR_HOOK in module._forward_pre_hooks:
+        del module._forward_pre_hooks[_OUR_HOOK], module._forward_pre_hooks_with_kwargs[_OUR_HOOK]
+
+
+jit_trace: Callable[[], object] = find("torch._C:_get_tracing_state")
+
+_KINDS_OF_HOOK = ("forward_pre", "forward", "backward_pre", "backward")
+_KNOWN_HOOKS = {f"{scope}_{kind}_hooks" for scope in ("", "_global") for kind in _KINDS_OF_HOOK}
+_CALL_READS = find(f"torch.nn:Module.{CALL}.__code__.co_names", ())
+# A torch with other kinds of hook gets every call, so that none of them is skipped.
+_hooks_are_known = {name for name in _CALL_READS if re.fullmatch(r"_\w+_hooks", name)} == _KNOWN_HOOKS
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    attributes = module.__dict__  # a module's own attribute lookup is slow
+    pre_hooks = attributes["_forward_pre_hooks"]
+    return bool(
+        not _hooks_are_known
+        or len(pre_hooks) > (_OUR_HOOK in pre_hooks)
+        or attributes["_forward_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_backward_pre_hooks
+        or module_globals._global_backward_hooks
+        or jit_trace()  # it records a scope for each module
+    )
+
+
+def weight_at(module: nn.Module, store: int, key: str) -> Any:
+    found = stores(module)[store]
+    return found[key] if key in found else None  # noqa: SIM401, since TorchScript's stores have no `get`
+
+
+def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made it."""
+    return "_orig_mod" in module._modules and "dynamo_ctx" in vars(module)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper."""
+    return dict(children(module)).get("_orig_mod", module)
+
+
+def leave_graph(reason: str) -> None:
+    """Make `torch.compile` stop tracing here. An error raised in a trace only makes it try without the graph."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def apply_to_own(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Convert one module's own weights and gradients as `.to()` would, through its own override if that allows it."""
+    apply = type(module)._apply
+    if apply is not nn.Module._apply and "recurse" not in inspect.signature(apply).parameters:
+        apply = nn.Module._apply
+    apply(module, convert, recurse=False)

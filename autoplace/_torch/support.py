@@ -1,0 +1,48 @@
+"""Looking up torch's private names, and proving that a feature which rests on them works."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from autoplace.errors import PlacementError
+
+OLDEST, NEWEST = "2.10", "2.16"
+
+
+def find(name: str, fallback: Any = lambda *_: None) -> Any:
+    """`name` is written "package.module:attribute"."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+def unsupported(feature: str, otherwise: str = "") -> PlacementError:
+    return PlacementError(
+        f"{feature} does not work with torch {torch.__version__}, whose internals are not what autoplace expects. "
+        f"This release supports torch {OLDEST} to {NEWEST}. Install one of those, or upgrade autoplace."
+        + (otherwise and f" {otherwise}")
+    )
+
+
+class Feature:
+    """Something that must be seen to work on this torch before autoplace relies on it."""
+
+    def __init__(self, name: str, proof: Callable[[], bool], otherwise: str = "") -> None:
+        self.name, self._proof, self._otherwise = name, proof, otherwise
+        self.proven = False
+
+    def require(self) -> None:
+        if self.proven:
+            return
+        # A new thread has none of the caller's modes, hooks, autocast or gradient state.
+        with ThreadPoolExecutor(1) as pool:
+            outcome = pool.submit(self._proof)
+        if outcome.exception() is not None or not outcome.result():
+            raise unsupported(self.name, self._otherwise) from outcome.exception()
+        self.proven = True

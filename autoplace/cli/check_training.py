@@ -1,0 +1,77 @@
+"""The training steps that `autoplace check` compares."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from autoplace.devices import CPU
+from autoplace.errors import PlacementError
+from autoplace.runtime.attaching import attach
+
+_WIDTH = 64
+_TOLERANCE = 1e-3  # of the largest value; devices round differently
+
+
+class _Model(nn.Module):
+    def __init__(self, depth: int, dropout: float, reentrant: bool | None) -> None:
+        super().__init__()
+        self.reentrant = reentrant
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.Dropout(dropout))
+            for _ in range(depth)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        for block in self.blocks:
+            update = (
+                block(hidden) if self.reentrant is None else checkpoint(block, hidden, use_reentrant=self.reentrant)
+            )
+            hidden = hidden + update  # after a cut, this needs a repair
+        return hidden
+
+
+def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]]]:
+    split = devices if len(devices) > 1 else [CPU, *devices]
+    over = ", ".join(map(str, split))
+    for reentrant, form in ((False, "checkpointed"), (True, "reentrant checkpointed")):
+        yield f"{form} step on {over} equals one device", functools.partial(_equals_one_device, split, reentrant)
+        yield f"{form} step on {over} replays dropout", functools.partial(_replays_dropout, split, reentrant)
+
+
+def _equals_one_device(split: list[torch.device], reentrant: bool) -> str:
+    whole = _model(split, 0.0, None).to(split[-1])
+    return _compare(_step(_placed(_model(split, 0.0, reentrant), split), split[-1]), _step(whole, split[-1]))
+
+
+def _replays_dropout(split: list[torch.device], reentrant: bool) -> str:
+    return _compare(*(_step(_placed(_model(split, 0.5, form), split), split[-1]) for form in (reentrant, None)))
+
+
+def _model(split: list[torch.device], dropout: float, reentrant: bool | None) -> _Model:
+    torch.manual_seed(0)
+    return _Model(2 * len(split), dropout, reentrant)
+
+
+def _placed(model: _Model, split: list[torch.device]) -> _Model:
+    return attach(model, {f"blocks.{index}": split[index // 2] for index in range(len(model.blocks))})
+
+
+def _step(model: nn.Module, device: torch.device) -> list[Tensor]:
+    torch.manual_seed(1)
+    output = model(torch.randn(8, _WIDTH).to(device).requires_grad_())
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    output.square().mean().backward()
+    return [result.detach().cpu() for result in (output, *(weight.grad for weight in trained)) if result is not None]
+
+
+def _compare(got: list[Tensor], want: list[Tensor]) -> str:
+    errors = [(mine - theirs).abs().max() / theirs.abs().max() for mine, theirs in zip(got, want, strict=True)]
+    error = torch.stack(errors).max().item()
+    if not error <= _TOLERANCE:
+        raise PlacementError(f"the output or a gradient is off by {error:.1e} of its largest value.")
+    return f"within {error:.0e}"

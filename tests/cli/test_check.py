@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from autoplace._torch import checkpoint_api, proofs
+from autoplace.cli import check, main
+from autoplace.runtime import recompute
+from autoplace.testing import simulate
+from tests.rig import DeliversZeros
+
+
+@pytest.fixture
+def run(capsys):
+    def run():
+        code, out = main(["check"]), capsys.readouterr().out
+        return code, out, [line for line in out.splitlines() if line.startswith("FAULT")]
+
+    return run
+
+
+def test_a_sound_machine(rig, run):
+    code, out, faults = run()
+    assert (code, faults) == (0, [])
+    for fact in (f"torch {torch.__version__}", "free of", f"copy from {rig.a} to {rig.b}: ", "GB/s", "replays dropout"):
+        assert fact in out
+
+
+def test_one_device_is_split_with_the_host(sim, run):
+    simulate(1)
+    code, out, _ = run()
+    assert code == 0 and "step on cpu, sim:0 equals one device" in out
+
+
+def test_a_faulty_link(rig, run):
+    first, second = rig.accelerators(2)
+    with DeliversZeros(first, second):
+        code, _, faults = run()
+    assert code == 6 and f"copy from {first} to {second}: it arrived with other values" in faults[0]
+
+
+def test_wrong_gradients(rig, run, monkeypatch):
+    rig.accelerators(2)
+    monkeypatch.setattr(recompute.Region, "will_use", lambda *_: None)
+    code, _, faults = run()
+    assert code == 6 and len(faults) == 2 and all("replays dropout: " in fault for fault in faults)
+
+
+def test_an_unsupported_torch(rig, run, monkeypatch):
+    monkeypatch.setattr(proofs.CHECKPOINTING, "proven", False)
+    monkeypatch.setattr(checkpoint_api, "running_checkpoints", lambda frames: [])
+    code, _, faults = run()
+    assert code == 6 and "supports torch 2.10" in faults[0]
+
+
+@pytest.mark.parametrize(("cards", "want"), [([], 0), (["GeForce RTX 4090, driver 550.54"], 6)])
+def test_no_accelerator_is_a_fault_only_if_the_driver_has_a_card(run, monkeypatch, cards, want):
+    monkeypatch.setattr(check, "accelerators", list)
+    monkeypatch.setattr(check, "_cards_of_the_driver", lambda: cards)
+    code, out, _ = run()
+    assert code == want and ("FAULT  GPU" if cards else "no copy or step was checked") in out
