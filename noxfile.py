@@ -84,10 +84,12 @@ def oldest_torch(session):
 
 @nox.session(reuse_venv=False)
 def newest(session):
-    """Install as a user does, with no pins. Run the README's snippet and the tests of what rests on torch's insides."""
-    session.install(".", "hypothesis", "pytest")
+    """Install as a user does, with no pins. Run the snippet, the example and the tests that rest on torch's insides."""
+    session.install(".")
     session.run("python", "-I", "-c", first_snippet())
     session.run("autoplace", "check")
+    session.install(".[test]")
+    session.run("python", "examples/flux2_lora.py", "--output", str(Path(session.create_tmp(), "lora")))
     session.run("pytest", *(session.posargs or ["tests/_torch", "tests/runtime/test_recompute.py"]))
     shutil.rmtree(session.virtualenv.location)
 
