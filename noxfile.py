@@ -70,7 +70,9 @@ def gpu(session):
 def eight_bit(session):
     """Run the tests that need torchao, optimum-quanto and bitsandbytes."""
     session.install(*PINNED, "--editable", ".[test]", *QUANTISERS)
-    session.run("pytest", "tests/integration/test_eight_bit.py", "tests/planning/test_memory.py", *session.posargs)
+    session.run(
+        "pytest", "tests/integration/test_eight_bit.py", "tests/planning/profile/test_memory.py", *session.posargs
+    )
 
 
 @nox.session
@@ -84,13 +86,13 @@ def oldest_torch(session):
 
 @nox.session(reuse_venv=False)
 def newest(session):
-    """Install as a user does, with no pins. Run the snippet, the example and the tests that rest on torch's insides."""
+    """Install as a user does, with no pins. Run the snippet, the example and the tests of torch's insides."""
     session.install(".")
     session.run("python", "-I", "-c", first_snippet())
     session.run("autoplace", "check")
     session.install(".[test]")
     session.run("python", "examples/flux2_lora.py", "--output", str(Path(session.create_tmp(), "lora")))
-    session.run("pytest", *(session.posargs or ["tests/_torch", "tests/runtime/test_recompute.py"]))
+    session.run("pytest", *(session.posargs or ["tests/_torch", "tests/runtime/checkpointing/test_recompute.py"]))
     shutil.rmtree(session.virtualenv.location)
 
 

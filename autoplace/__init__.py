@@ -10,12 +10,12 @@ from autoplace.planning import Plan, plan
 __all__ = ["DoesNotFitError", "PlacementError", "Plan", "attach", "detach", "local_device", "plan", "repair", "trace"]
 
 if TYPE_CHECKING:
-    from autoplace.runtime.attaching import attach, detach
-    from autoplace.runtime.repairing import repair
-    from autoplace.runtime.tracing import trace
+    from autoplace.runtime.attach import attach, detach
+    from autoplace.runtime.diagnostics.tracing import trace
+    from autoplace.runtime.repair.mode import repair
 else:
     # The runtime is most of the import time, and planning does not need it.
-    _RUNTIME = {"attach": "attaching", "detach": "attaching", "repair": "repairing", "trace": "tracing"}
+    _RUNTIME = {"attach": "attach", "detach": "attach", "repair": "repair.mode", "trace": "diagnostics.tracing"}
 
     def __getattr__(name):
         if name not in _RUNTIME:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autoplace.devices import CPU
 from autoplace.errors import PlacementError
-from autoplace.runtime.attaching import attach
+from autoplace.runtime.attach import attach
 
 _WIDTH = 64
 _TOLERANCE = 1e-3  # of the largest value; devices round differently

@@ -16,14 +16,16 @@ from autoplace.cli import check, configs
 from autoplace.cli.arguments import Exit, parser
 from autoplace.cli.example_inputs import Sizes, examples_for
 from autoplace.errors import DoesNotFitError, PlacementError
-from autoplace.planning import Plan, checkpointing, files
+from autoplace.interop import checkpoint_switch
+from autoplace.planning import Plan
 from autoplace.planning.budgets import own_devices
-from autoplace.planning.html_view import as_page
 from autoplace.planning.inventory import denoisers
-from autoplace.planning.plan_format import to_json
-from autoplace.planning.problem import Problem
+from autoplace.planning.result import files
+from autoplace.planning.result.html_view import as_page
+from autoplace.planning.result.schema import to_json
 from autoplace.planning.settings import checked_settings
-from autoplace.planning.summary import best_plan
+from autoplace.planning.solve.problem import Problem
+from autoplace.planning.solve.report import best_plan
 
 _CODES = (
     (DoesNotFitError, Exit.DOES_NOT_FIT),
@@ -76,9 +78,9 @@ def _plan(options: argparse.Namespace) -> Plan:
         if name not in trained:
             model.requires_grad_(False)
         elif options.checkpointing:
-            if checkpointing.switch_name(model) is None:
+            if checkpoint_switch.switch_name(model) is None:
                 raise PlacementError(f"{type(model).__name__} has no gradient checkpointing. Drop --checkpointing.")
-            checkpointing.turn_on(model)
+            checkpoint_switch.turn_on(model)
     sizes = Sizes(options.batch_size, options.sequence_length, *options.resolution)
     examples, about = examples_for(components, sizes, options.train)
     fixed = {name.strip(): "cpu" for names in options.cpu for name in names.split(",")}

@@ -13,8 +13,15 @@ from torch import Tensor, nn
 
 from autoplace.components import join
 from autoplace.errors import PlacementError
+from autoplace.interop.stored_weights import (
+    adapter_tensors,
+    is_float8,
+    is_packed,
+    logical_shape,
+    own_tensors,
+    stored_bytes,
+)
 from autoplace.planning.settings import Settings
-from autoplace.planning.stored import adapter_tensors, is_float8, is_packed, logical_shape, own_tensors, stored_bytes
 from autoplace.planning.units import Unit
 
 ADAPTER_DTYPE = torch.float32  # as peft makes them

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from autoplace.components import ancestors
-from autoplace.planning.records import Place
+from autoplace.planning.result.details import Place
 
 Value = TypeVar("Value")
 

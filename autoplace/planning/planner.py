@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autoplace.devices import DeviceLike
-from autoplace.planning.result import Plan
+from autoplace.planning.result.plan import Plan
 
 
 def plan(
@@ -41,9 +41,9 @@ def plan(
         fixed: Devices for some components or modules, such as `{"text_encoder": "cpu"}`.
     """
     # These load fake tensors and the FLOP counter, which `import autoplace` must not wait for.
-    from autoplace.planning.problem import Problem
     from autoplace.planning.settings import checked_settings
-    from autoplace.planning.summary import best_plan
+    from autoplace.planning.solve.problem import Problem
+    from autoplace.planning.solve.report import best_plan
 
     settings = checked_settings(train, lora_rank, optimizer, assume_dtype)
     return best_plan(Problem(model, max_memory, example, no_split, fixed), settings)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.errors import PlacementError
-from autoplace.planning.stored import own_tensors
+from autoplace.interop.stored_weights import own_tensors
 
 
 class Unit(NamedTuple):

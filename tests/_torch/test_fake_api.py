@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from autoplace._torch import fake_api, module_api, tensor_api
-from autoplace.planning.shapes_only import ShapesOnly
+from autoplace.planning.profile.fake_ops import ShapesOnly
 
 aten = torch.ops.aten
 

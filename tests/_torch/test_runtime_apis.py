@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, module_api, tensor_api
-from autoplace.runtime import frames
+from autoplace.runtime.diagnostics import frames
 
 
 def test_instance_attributes_take_the_place_of_methods():

@@ -3,7 +3,7 @@ import torch
 
 from autoplace._torch import checkpoint_api, proofs
 from autoplace.cli import check, main
-from autoplace.runtime import recompute
+from autoplace.runtime.checkpointing import recompute
 from autoplace.testing import simulate
 from tests.rig import DeliversZeros
 

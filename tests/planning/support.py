@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from autoplace.planning.maps import lookup
-from autoplace.planning.plan_format import to_json
+from autoplace.planning.result.schema import to_json
 
 ROOMY = {0: "1GiB", 1: "1GiB"}
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import autoplace
-from autoplace.runtime import repairing
-from autoplace.runtime.operators import rule_for
-from autoplace.runtime.state import thread
+from autoplace.runtime.call_state import thread
+from autoplace.runtime.repair import mode
+from autoplace.runtime.repair.rules import rule_for
 from tests.bodies import DEVICE_ERROR, placed
 from tests.rig import CPU, gradients, on, same, scatter
 from tests.zoo import ZOO, outputs_of
@@ -83,7 +83,7 @@ def test_after_one_call_no_operator_is_watched(name, monkeypatch):
     model, inputs = ZOO[name]()
     autoplace.attach(model)
     watched = set()
-    monkeypatch.setattr(repairing, "rule_for", lambda op: watched.add(thread.call.scope.site.path) or rule_for(op))
+    monkeypatch.setattr(mode, "rule_for", lambda op: watched.add(thread.call.scope.site.path) or rule_for(op))
     with torch.no_grad():
         model(**inputs)
         watched.clear()

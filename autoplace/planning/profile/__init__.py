@@ -1,0 +1,1 @@
+"""Running one step on fake tensors, to learn its order and its memory."""

@@ -1,0 +1,51 @@
+"""The sentences and lists that a plan's views and messages share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from autoplace.planning.result.details import Details, Place
+
+
+def title(details: Details) -> str:
+    names = ", ".join(name or kind for name, kind in details.components.items())
+    return f"Plan for {names}"
+
+
+def subtitle(details: Details) -> str:
+    return f"{details.purpose}; {details.trainable:,} trainable parameters" if details.trainable else details.purpose
+
+
+def notes(details: Details) -> list[str]:
+    lines = [
+        f"{name or 'The model'} on the CPU: about {_rounded(seconds)} s per call. "
+        f"This is an estimate, from its {_rounded(flops / 1e9)} GFLOP and the speed measured where the plan was made."
+        for name, (flops, seconds) in details.cpu_estimates.items()
+    ]
+    return lines + details.notes
+
+
+def listed(words: list[str]) -> str:
+    return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,g}"
+
+
+def modules_on(device_map: Mapping[str, Place], place: Place) -> list[str]:
+    """The keys for one device, with runs such as `layers.0` to `layers.7` written `layers.0-7`."""
+    return _ranges(key for key, value in device_map.items() if value == place)
+
+
+def _ranges(paths: Iterable[str]) -> list[str]:
+    def run(item: tuple[int, str]) -> tuple[str, int | None]:
+        parent, _, last = item[1].rpartition(".")
+        return (parent, int(last) - item[0]) if last.isdecimal() and len(last) < 10 else (item[1], None)
+
+    names = []
+    for _, members in itertools.groupby(enumerate(paths), run):
+        first, *rest = (path for _, path in members)
+        names.append(f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first or "(everything)")
+    return names

@@ -1,0 +1,1 @@
+"""Choosing the cuts, or saying why none fits."""

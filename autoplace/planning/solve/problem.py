@@ -1,0 +1,102 @@
+"""A model, its budgets and its example, checked once and solved under any settings."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from autoplace._torch import proofs
+from autoplace.components import components_of
+from autoplace.devices import CPU
+from autoplace.errors import DoesNotFitError, PlacementError
+from autoplace.interop.stored_weights import stored_bytes
+from autoplace.planning.budgets import plannable_device, read_budgets
+from autoplace.planning.inventory import Inventory
+from autoplace.planning.maps import lookup, relative
+from autoplace.planning.profile.run import Profile, examples_by_component, profile
+from autoplace.planning.settings import Settings
+from autoplace.planning.solve.layout import Demand, Layout, lay_out
+from autoplace.planning.units import find_units, tie_groups
+
+
+class Solution(NamedTuple):
+    inventory: Inventory
+    demand: Demand
+    layout: Layout
+
+
+class Problem:
+    def __init__(self, model: object, max_memory: object, example: object, no_split: object, fixed: object) -> None:
+        proofs.PLANNING.require()
+        self.components = components_of(model)
+        self.units = find_units(self.components, no_split)
+        self._groups = tie_groups(self.units)
+        self.budgets = read_budgets(max_memory, self._held())
+        self.examples = examples_by_component(example, self.components)
+        self.pins = self._pins({} if fixed is None else fixed)
+        self._profiles: dict[Settings, Profile] = {}
+
+    def solve(self, settings: Settings, pins: Mapping[int, torch.device], run: bool = True) -> Solution:
+        """`run=False` leaves the example out."""
+        inventory = Inventory(self.components, settings)
+        residents = inventory.residents(self.units)
+        training = [index for index, resident in enumerate(residents) if resident.trainable]
+        if settings.train and not training:
+            raise PlacementError(
+                "train=True, but no parameter requires a gradient. Add the adapters first, or give lora_rank."
+            )
+        if set(self.budgets) == {CPU} and any(self._groups[index] not in pins for index in training):
+            raise DoesNotFitError(
+                "There is no accelerator to train on. Name the ones to plan for, as in max_memory={0: '32GiB'}, "
+                f"or train on the CPU with fixed={{{self.units[training[0]].component!r}: 'cpu'}}."
+            )
+        recorded = None
+        if run and self.examples:
+            key = settings._replace(optimizer="sgd")  # the run ends before the optimizer steps
+            if key not in self._profiles:
+                trained = {self.units[index].component for index in training}
+                self._profiles[key] = profile(self.components, self.examples, self.units, inventory, trained)
+            recorded = self._profiles[key]
+        demand = Demand(self.units, self._groups, residents, recorded)
+        return Solution(inventory, demand, lay_out(demand, self.budgets, pins))
+
+    def _held(self) -> dict[torch.device, int]:
+        held = collections.Counter[torch.device]()
+        for tensor in {id(tensor): tensor for unit in self.units for tensor in unit.tensors}.values():
+            held[tensor.device] += stored_bytes(tensor)
+        return held
+
+    def _pins(self, fixed: object) -> dict[int, torch.device]:
+        """The device of each tie group that `fixed` covers."""
+        if not isinstance(fixed, Mapping) or not all(isinstance(key, str) for key in fixed):
+            raise PlacementError(f"fixed={fixed!r} is not a dict of names, such as {{'text_encoder': 'cpu'}}.")
+        devices = {key: self._pinned_device(key, device) for key, device in fixed.items()}
+        pins: dict[int, torch.device] = {}
+        pinned_as: dict[int, str] = {}
+        for unit, group in zip(self.units, self._groups, strict=True):
+            if (device := lookup(devices, unit.path)) is not None:
+                first = pinned_as.setdefault(group, unit.path)
+                if pins.setdefault(group, device) != device:
+                    raise PlacementError(
+                        f"fixed puts {first} on {pins[group]} and {unit.path} on {device}, but they share a weight. "
+                        "Give them one device."
+                    )
+        return pins
+
+    def _pinned_device(self, key: str, name: object) -> torch.device:
+        if not any(relative(unit.path, key) is not None for unit in self.units):
+            if whole := next((unit.path for unit in self.units if unit.path and relative(key, unit.path)), None):
+                raise PlacementError(
+                    f"fixed names {key!r}, but {whole} stays whole. Name that instead, or open it with no_split."
+                )
+            tops = dict.fromkeys(unit.path.partition(".")[0] for unit in self.units)
+            raise PlacementError(
+                f"fixed names {key!r}, but the model has no weights there. Its parts are: {', '.join(tops)}."
+            )
+        device = plannable_device(name)
+        if device != CPU and device not in self.budgets:
+            raise PlacementError(f"fixed puts {key!r} on {device}, which has no budget. Add it to max_memory.")
+        return device

@@ -1,0 +1,1 @@
+"""Moving nested arguments and results, and remembering the copies."""

@@ -1,0 +1,1 @@
+"""Making a recomputation repeat its forward pass."""

@@ -1,0 +1,1 @@
+"""Traces, warnings and notes on errors."""

@@ -1,0 +1,129 @@
+"""`trace()`: records the copies that autoplace makes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autoplace._torch import tensor_api
+from autoplace.components import join
+from autoplace.runtime.call_state import Call
+from autoplace.runtime.diagnostics import frames, trace_table
+from autoplace.runtime.diagnostics.trace_table import Clues, Copy
+from autoplace.runtime.modules.state import Site, site_of
+
+# Empty while nothing is traced, which is all that the rest of the runtime looks at.
+active: list[Trace] = []
+
+_lock = threading.RLock()
+_made_at = WeakIdKeyDictionary()  # host tensor -> the line that made it, or the tensor that it comes from
+
+
+class Reason(NamedTuple):
+    kind: str  # input, output, operand, draw, write or gradient
+    site: Site | None
+    name: str
+
+
+class Trace:
+    """The copies made inside a `with autoplace.trace()` block. It prints as a table that ends with what to change."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[object, ...], tuple[Copy, Clues]] = {}
+
+    @property
+    def copies(self) -> list[Copy]:
+        """One entry for each place that copied, in the order of their first copies."""
+        return [copy for copy, _ in self._rows.values()]
+
+    def __iter__(self) -> Iterator[Copy]:
+        return iter(self.copies)
+
+    def __repr__(self) -> str:
+        return trace_table.render(list(self._rows.values()))
+
+    def _add(self, copy: Copy, clues: Clues) -> None:
+        key = copy.module, copy.kind, copy.name, copy.location, copy.source, copy.target, clues.held_as, clues.made_at
+        if key in self._rows:
+            earlier, earlier_clues = self._rows[key]
+            copy = dataclasses.replace(copy, bytes=earlier.bytes + copy.bytes, count=earlier.count + 1)
+            clues = earlier_clues
+        self._rows[key] = copy, clues
+
+
+@contextlib.contextmanager
+def trace() -> Iterator[Trace]:
+    """Record every copy that autoplace makes inside the block, on any thread."""
+    result = Trace()
+    active.append(result)
+    try:
+        yield result
+    finally:
+        active.remove(result)
+        if not active:
+            _made_at.clear()
+
+
+def record(call: Call, reason: Reason, tensor: torch.Tensor, target: torch.device) -> None:
+    copy = _describe(reason, tensor, tensor.device, target)
+    clues = Clues()
+    if reason.kind in ("input", "operand"):
+        held_as, is_weight = _holder(reason.site, tensor)
+        clues = Clues(held_as, is_weight, _made_at.get(tensor))
+        if not any(clues):
+            clues = Clues(left_at=call.departures.get((target, tensor.device)))
+            call.departures[tensor.device, target] = trace_table.place_of(copy)
+    _publish(copy, clues)
+
+
+def record_gradient(call: Call, reason: Reason, source: torch.Tensor, copy: torch.Tensor) -> None:
+    """Autograd sends a copy's gradient back the way it came."""
+    if copy.grad_fn is not None:
+        way_back = _describe(reason, source, copy.device, source.device)
+        way_back = dataclasses.replace(way_back, kind="gradient")
+        copy.grad_fn.register_prehook(lambda gradients: None if gradients[0] is None else _publish(way_back, Clues()))
+
+
+def note_result(arguments: Iterable[Any], result: object) -> None:
+    """Remember the line that made a host tensor, which is often not the line that uses it."""
+    if isinstance(result, torch.Tensor) and result.is_cpu and result not in _made_at:
+        items = [item for value in arguments for item in (value if isinstance(value, (tuple, list)) else (value,))]
+        origins = [_made_at.get(item) for item in items if isinstance(item, torch.Tensor)]
+        if all(origins):
+            _made_at[result] = origins[0] if origins else frames.user_line()
+
+
+def _describe(reason: Reason, tensor: torch.Tensor, source: torch.device, target: torch.device) -> Copy:
+    module = "" if reason.site is None else reason.site.path
+    location = frames.user_line() if reason.kind in ("operand", "draw") else None
+    return Copy(module, reason.kind, reason.name, location, source, target, tensor.numel() * tensor.element_size(), 1)
+
+
+def _publish(copy: Copy, clues: Clues) -> None:
+    with _lock:
+        for each in list(active):
+            each._add(copy, clues)
+
+
+def _holder(site: Site | None, tensor: torch.Tensor) -> tuple[str | None, bool]:
+    """The name under which the model keeps a tensor, and whether it is a weight."""
+    base = tensor_api.view_base(tensor)
+    caller = frames.user_frame()[0].f_locals.get("self")
+    owners = [(site.path, site.module())] if site else []
+    if isinstance(caller, nn.Module):
+        owners.append((getattr(site_of(caller), "path", ""), caller))
+    for path, owner in owners:
+        for name, weight in (*owner.named_parameters(), *owner.named_buffers()):  # type: ignore[union-attr]
+            if weight is base:
+                return join(path, name), True
+        for name, value in vars(owner).items():
+            if value is base or value is tensor:
+                return join(path, name), False
+    return ("(unnamed)", True) if isinstance(base, nn.Parameter) else (None, False)

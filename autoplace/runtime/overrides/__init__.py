@@ -1,0 +1,1 @@
+"""The methods of an attached model that autoplace replaces."""

@@ -1,0 +1,120 @@
+"""Picklable stand-ins for the methods of an attached model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from autoplace.errors import PlacementError
+from autoplace.runtime.calls import compiled, hooks
+from autoplace.runtime.modules.state import site_of
+
+_ENTRY_PREFIXES = ("generate", "encode", "decode")
+
+
+class Method:
+    """Passes for the bound method that it replaces, since libraries read its signature and rebind its function."""
+
+    def __init__(self, module: nn.Module, name: str, previous: Callable[..., Any] | None) -> None:
+        self._module, self._name, self._previous = module, name, previous
+        self.__doc__ = getattr(type(module), name, previous).__doc__
+
+    @classmethod
+    def install(cls, module: nn.Module, name: str) -> None:
+        vars(module)[name] = cls(module, name, vars(module).get(name))
+
+    @staticmethod
+    def uninstall_all(module: nn.Module) -> None:
+        attributes = vars(module)
+        for name, value in list(attributes.items()):
+            if isinstance(value, Method) and value._name == name:
+                if value._previous is None:
+                    del attributes[name]
+                else:
+                    attributes[name] = value._previous
+
+    @property
+    def autoplace_wrapped(self) -> Callable[..., Any]:
+        if self._previous is not None:
+            return self._previous
+        return getattr(type(self._module), self._name).__get__(self._module)  # type: ignore[no-any-return]
+
+    __wrapped__ = autoplace_wrapped
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        kind, name, previous = type(self), self._name, self._previous
+
+        @functools.wraps(self.autoplace_wrapped.__func__)  # type: ignore[attr-defined]
+        def function(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return kind(module, name, previous)(*args, **kwargs)
+
+        return function
+
+    def _original(self) -> Callable[..., Any]:
+        # Not a bound method: after a graph break, the compiler would fetch that from the instance and get this object.
+        return self._previous or functools.partial(getattr(type(self._module), self._name), self._module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.autoplace_wrapped, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module, self._name, self._previous)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Entry(Method):
+    """A method through which callers enter the model, such as `generate`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, site, function = self._module, site_of(self._module), self._original()
+        if site is None:  # detached while another library held on to this
+            return function(*args, **kwargs)
+        if is_compiling():
+            return compiled.run_entry(site, module, function, args, kwargs)
+        result = hooks.enter(site, module, self._name, function, args, kwargs)
+        if not inspect.isgenerator(result):
+            return result
+        # Each step gets the arguments again, which say where the caller is.
+        return _in_steps(result, lambda step: hooks.enter(site, module, self._name, step, args, kwargs))
+
+
+def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[Callable[..., Any]], Any]) -> Generator[Any, Any, Any]:
+    """A generator's body runs after its call has returned, so each step is a call of its own."""
+    sent = None
+    try:
+        while True:
+            try:
+                value = run(lambda *_, sent_=sent, **__: steps.send(sent_))
+            except StopIteration as stop:
+                return stop.value
+            sent = yield value
+    finally:
+        steps.close()
+
+
+def entry_names(module: nn.Module, extra: list[str]) -> list[str]:
+    candidates = {*dir(type(module)), *vars(module)}
+    usual = [name for name in sorted(candidates) if name == "forward" or name.startswith(_ENTRY_PREFIXES)]
+    return [name for name in dict.fromkeys([*usual, *extra]) if _is_method(module, name)]
+
+
+def check_methods(modules: list[nn.Module], names: list[str]) -> None:
+    for name in names:
+        if not any(_is_method(module, name) for module in modules):
+            kinds = " or ".join(type(module).__name__ for module in modules)
+            raise PlacementError(f"methods names {name!r}, but {kinds} has no such method. Check the spelling.")
+
+
+def _is_method(module: nn.Module, name: str) -> bool:
+    found = inspect.getattr_static(module, name, None)
+    if name in vars(module):
+        return inspect.isroutine(found) or isinstance(found, (functools.partial, Method))
+    return inspect.isfunction(found)

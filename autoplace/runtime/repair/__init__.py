@@ -1,0 +1,1 @@
+"""Operator repair: bringing tensors together where they meet outside a submodule call."""

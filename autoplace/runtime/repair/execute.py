@@ -1,0 +1,152 @@
+"""Runs one operator whose tensors may be on different devices."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autoplace.devices import CPU, is_accelerator
+from autoplace.runtime.arguments import copy_cache
+from autoplace.runtime.arguments.copy_cache import Crossing
+from autoplace.runtime.call_state import Call
+from autoplace.runtime.checkpointing import recompute
+from autoplace.runtime.diagnostics import messages
+from autoplace.runtime.diagnostics.tracing import Reason
+from autoplace.runtime.host_autocast import host_autocast
+from autoplace.runtime.modules import trust
+from autoplace.runtime.repair import target as operands
+from autoplace.runtime.repair.rules import Rule
+from autoplace.runtime.repair.target import Arguments, Operand
+
+
+def announce_device(call: Call, device: object) -> None:
+    """Tell the checkpointed regions that an operator, which may draw random numbers, is about to run there."""
+    if device == CPU:
+        return
+    if isinstance(device, (str, int)) or (isinstance(device, torch.device) and device.index is None):
+        device = torch.empty(0, device=device).device
+    if isinstance(device, torch.device):
+        for region in call.regions:
+            region.will_use(device)
+
+
+class Operation:
+    def __init__(
+        self, call: Call, function: Callable[..., Any], rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.call, self.function, self.rule = call, function, rule
+        self.arguments: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        self.reason = Reason("operand", call.scope.site, rule.name)
+        self.moved: list[tuple[torch.Tensor, Crossing]] = []
+        self.repaired = False
+
+    def run(self) -> Any:
+        call, rule = self.call, self.rule
+        written = operands.written_by(rule, self.arguments)
+        statistics = operands.updated_statistics(rule, self.arguments)
+        if rule.starts_backward:
+            with recompute.turn_given_up():
+                return self._invoke()
+        if rule.pairs_lists:
+            self._pair_lists()
+        result = self._invoke() if rule.mixes else self._invoke_together(written)
+        for tensor in written if call.unversioned else ():
+            copy_cache.note_write(call, tensor)
+        for tensor in statistics:
+            copy_cache.note_write(call, tensor, unseen=True)
+        for source, crossing in self.moved:
+            crossing.written_unseen |= any(source is tensor for tensor in statistics)
+            if crossing.was_written():
+                copy_cache.write_back(call, source, crossing, self.reason)
+        return result
+
+    def _invoke_together(self, written: list[torch.Tensor]) -> Any:
+        rule = self.rule
+        bound = operands.bound_operands(rule, self.arguments)
+        if any(tensor.is_meta for _, tensor in bound):
+            return self._invoke()
+        self._send([each for each in operands.tensors_in(self.arguments) if operands.is_host_only(rule, each)], CPU)
+        target = operands.choose_target(rule, bound, written, self.call.latest_home) if bound else None
+        generator = self.arguments.get("generator")
+        if isinstance(generator, torch.Generator):
+            wanted = self._requested_device() or target or torch.get_default_device()
+            if wanted.type not in (generator.device.type, "meta"):
+                return self._draw_elsewhere(bound, generator.device, wanted)
+        if target is None:
+            return self._invoke()
+        announce_device(self.call, target)
+        if target == CPU:  # a kernel on the host fetches nothing
+            bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
+        self._send([each for each in bound if not operands.may_stay(rule, each)], target)
+        autocast = host_autocast() if self.moved and not is_accelerator(target) else None
+        try:
+            with autocast or contextlib.nullcontext():
+                return self._invoke()
+        except (RuntimeError, ValueError, AssertionError) as error:
+            # Only by refusing them does a custom operator say that it wants its lengths on the device.
+            lengths = [each for each in operands.tensors_in(self.arguments) if operands.is_lengths(rule, each.tensor)]
+            if not lengths or target == CPU or isinstance(error, torch.OutOfMemoryError):
+                raise
+        self._send(lengths, target)
+        return self._invoke()
+
+    def _pair_lists(self) -> None:
+        """Each position of the lists is an operation of its own, on the device that the first list has there."""
+        (_, leaders), *others = [item for item in self.arguments.items() if isinstance(item[1], (tuple, list))]
+        for slot, items in others:
+            if len(items) == len(leaders):
+                self.arguments[slot] = [self._beside(leader, item) for leader, item in zip(leaders, items, strict=True)]
+
+    def _beside(self, leader: torch.Tensor, item: Any) -> Any:
+        if not isinstance(item, torch.Tensor) or item.device == leader.device or (item.is_cpu and item.dim() == 0):
+            return item
+        self._note_repair()
+        return copy_cache.cross(self.call, item, leader.device, self.reason).copy
+
+    def _requested_device(self) -> torch.device | None:
+        requested = self.arguments.get("device")
+        return None if requested is None else torch.empty(0, device=requested).device
+
+    def _draw_elsewhere(self, bound: list[Operand], drawn_on: torch.device, wanted: torch.device) -> Any:
+        """Draw on the generator's device, so that a seed gives the same values wherever the model is."""
+        drawn_on = torch.empty(0, device=drawn_on).device
+        self._note_repair()
+        self._send(bound, drawn_on)
+        if not bound or self.arguments.get("device") is not None:
+            self.arguments["device"] = drawn_on
+        result = self._invoke()
+        for source, crossing in self.moved:
+            if result is crossing.copy:
+                return source
+        reason = self.reason._replace(kind="draw")
+        leaf = self.arguments.get("requires_grad") is True
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not leaf):
+            result = operands.replaced(result, lambda drawn: copy_cache.cross(self.call, drawn, wanted, reason).copy)
+        return result.requires_grad_() if leaf else result
+
+    def _send(self, chosen: list[Operand], device: torch.device) -> None:
+        copies: dict[int, torch.Tensor] = {}
+        away = [operand for operand in chosen if operand.tensor.device != device]
+        for _, tensor in away:
+            if id(tensor) not in copies:
+                crossing = copy_cache.cross(self.call, tensor, device, self.reason)
+                self.moved.append((tensor, crossing))
+                copies[id(tensor)] = crossing.copy
+        for slot in {slot for slot, _ in away}:
+            self.arguments[slot] = operands.replaced(self.arguments[slot], lambda each: copies.get(id(each), each))
+        if away:
+            self._note_repair()
+
+    def _note_repair(self) -> None:
+        self.repaired = True
+        site = self.call.scope.site
+        if site is not None and not site.needed_repair:
+            trust.revoke(site)
+            messages.warn_of_hidden_layers(site)
+
+    def _invoke(self) -> Any:
+        args = [value for slot, value in self.arguments.items() if isinstance(slot, int)]
+        return self.function(*args, **{slot: value for slot, value in self.arguments.items() if isinstance(slot, str)})
