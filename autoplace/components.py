@@ -1,7 +1,5 @@
 """One view of a module, a dict of modules and a diffusers pipeline."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading
@@ -49,6 +47,13 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
         path = path.rpartition(".")[0]
     yield ""
+
+
+def relative(path: str, parent: str) -> str | None:
+    """`path` as seen from `parent`, or None if it lies elsewhere."""
+    if not parent or path == parent or path.startswith(f"{parent}."):
+        return path[len(parent) :].removeprefix(".")
+    return None
 
 
 class _Suspension(threading.local):

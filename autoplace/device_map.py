@@ -1,10 +1,9 @@
 """Reading and checking a device map."""
 
-from __future__ import annotations
-
 import abc
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -12,12 +11,13 @@ from torch import nn
 from autoplace.components import ancestors, join
 from autoplace.devices import DeviceLike, existing_device
 from autoplace.errors import PlacementError
+from autoplace.text import abridge
 
 DeviceMap = dict[str, torch.device]
+Value = TypeVar("Value")
 
 # peft, torch.compile and checkpoint wrappers put these into a weight's name after a map was written.
 _WRAPPER_SEGMENTS = frozenset({"base_layer", "original_module", "_orig_mod", "_checkpoint_wrapped_module"})
-_NAMES_SHOWN = 5
 
 
 class MapSource(abc.ABC):
@@ -56,23 +56,17 @@ def destinations(module: nn.Module, device_map: DeviceMap) -> dict[str, torch.de
             neighbours.setdefault(prefix, device)
     by_identity: dict[int, torch.device] = {}
     return {
-        name: by_identity.setdefault(
-            id(weight), _lookup(name, device_map) or _lookup(name, neighbours) or weight.device
-        )
+        name: by_identity.setdefault(id(weight), lookup(device_map, name) or lookup(neighbours, name) or weight.device)
         for name, weight in named_weights(module)
     }
-
-
-def abridge(names: Collection[str]) -> str:
-    shown = ", ".join(list(names)[:_NAMES_SHOWN])
-    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
 
 
 def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS)
 
 
-def _lookup(name: str, device_map: DeviceMap) -> torch.device | None:
+def lookup(device_map: Mapping[str, Value], name: str) -> Value | None:
+    """The value at the longest key that covers `name`, with or without the segments that wrappers add."""
     for prefix in ancestors(name):
         if prefix in device_map:
             return device_map[prefix]
@@ -138,7 +132,7 @@ def _check_parameters(components: Mapping[str, nn.Module], device_map: DeviceMap
     uncovered: list[str] = []
     through_ties: DeviceMap = {}
     for names in names_of.values():
-        sent = {name: device for name in names if (device := _lookup(name, device_map))}
+        sent = {name: device for name in names if (device := lookup(device_map, name))}
         if not sent:
             uncovered.append(names[0])
         elif len(set(sent.values())) > 1:

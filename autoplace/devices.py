@@ -1,7 +1,5 @@
 """Naming and choosing devices, by one path for every vendor."""
 
-from __future__ import annotations
-
 import operator
 import os
 import re
@@ -148,3 +146,16 @@ def rank_variable(name: str, default: int) -> int:
 def refuses_the_host(error: BaseException) -> bool:
     """Whether it reads like the complaint of a GPU-only kernel about a tensor on the CPU."""
     return _GPU_ONLY.search(str(error)) is not None
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device.type).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def set_random_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device.type).set_rng_state(state, device)

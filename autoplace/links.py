@@ -1,7 +1,5 @@
 """The links between devices: how fast copies are, and whether they arrive, which a faulty driver or IOMMU prevents."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import time

@@ -1,15 +1,21 @@
 """Amounts of memory as text."""
 
-from __future__ import annotations
-
+import math
+import re
 from collections.abc import Callable
+from fractions import Fraction
 
+NUMBER = r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*"
+_SIZE = re.compile(NUMBER + "(?:([kmgt])(i?))?b?")
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
-def bytes_per_unit(prefix: str | None, binary: bool) -> int:
-    """`prefix` is "k", "m", "g" or "t", or None for plain bytes."""
-    return int((1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)) if prefix else 1
+def parse_size(text: str) -> int | None:
+    """Bytes, or None. Units are decimal unless they have an "i", and are never bits."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match is None or (not match[2] and Fraction(match[1]).denominator != 1):
+        return None
+    return int(Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def unit_for(nbytes: float) -> tuple[str, int]:
@@ -30,4 +36,5 @@ def in_unit_of(largest: float, decimals: int = 2) -> tuple[str, Callable[[float]
 def round_up(nbytes: int) -> int:
     """An amount at least as large that `format_size` writes without rounding down."""
     _, size = unit_for(nbytes)
-    return nbytes if size == 1 else -(-(-(-nbytes * 100 // size) * size) // 100)
+    hundredth = Fraction(size, 100)
+    return nbytes if size == 1 else math.ceil(math.ceil(nbytes / hundredth) * hundredth)

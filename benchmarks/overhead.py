@@ -169,7 +169,6 @@ def importing(options):
         return Spread.of([float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)])
 
     spread = milliseconds("import autoplace")
-    print(f"with the runtime, which loads at its first use: {milliseconds('from autoplace import *'):.1f} ms")
     return [verdict(f"{spread:.1f} ms (under 50)", spread.median < 50)]
 
 

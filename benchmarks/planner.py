@@ -20,7 +20,7 @@ from accelerate.utils import get_balanced_memory
 
 import autoplace
 from autoplace.cli.example_inputs import Sizes, examples_for
-from autoplace.planning.maps import lookup
+from autoplace.device_map import lookup
 from autoplace.testing import simulate
 from benchmarks.planner_models import FULL_SIZE, flux2, on_meta
 from benchmarks.planner_training import Job, measured_peaks

@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
 MISMATCH = r"same device|device type for generator|[Ii]nput type .* and weight type|not at the same device"
 
 aten = torch.ops.aten
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def on(device, tree):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import autoplace
+from autoplace.device_map import lookup
 from tests.bodies import Pair, placed, rows, split
 from tests.rig import CPU, same
 
@@ -131,3 +132,8 @@ def test_local_device_refuses(sim, monkeypatch, variable, value, message):
     monkeypatch.setenv(variable, value)
     with pytest.raises(autoplace.PlacementError, match=message):
         autoplace.local_device()
+
+
+def test_one_lookup_serves_maps_and_plans():
+    assert lookup({"q.weight": 0, "": 1}, "q.base_layer.weight") == 0
+    assert lookup({"q.weight": 0}, "q.bias") is None

@@ -1,7 +1,5 @@
 """Custom autograd functions, and backward passes."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable
 from types import FrameType

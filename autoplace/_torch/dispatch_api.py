@@ -1,7 +1,5 @@
 """Operators' schemas, and the stack of function modes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Fake tensors, and watching a step that runs on them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

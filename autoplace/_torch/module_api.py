@@ -1,7 +1,5 @@
 """How a module keeps its weights, children and hooks, and how it is called."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable
@@ -26,7 +24,12 @@ Store = dict[str, Any]
 
 def stores(module: nn.Module) -> tuple[Store, ...]:
     """The dicts that hold a module's own parameters and buffers, parameters first."""
-    return vars(module).get("_former_parameters") or module._parameters, module._buffers
+    return module.__dict__.get("_former_parameters") or module._parameters, module._buffers
+
+
+def own_weights(module: nn.Module) -> list[Any]:
+    parameters, buffers = stores(module)
+    return [*parameters.values(), *buffers.values()]
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -53,21 +56,21 @@ def behaviour(module: nn.Module) -> tuple[object, ...]:
 
 
 def other_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    pre_hooks = [hook for key, hook in module._forward_pre_hooks.items() if key != _OUR_HOOK]
-    return [*pre_hooks, *module._forward_hooks.values()]
+    return [hook for key, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()) if key != _OURS]
 
 
 # torch numbers hooks from 0 in each process, so a later hook would take the place of an unpickled one.
-_OUR_HOOK = -1
+_OURS = -1
 
 
-def set_pre_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
-    """Register a forward-pre-hook that takes keywords, in place of the one set before."""
-    if hook is not None:
-        module._forward_pre_hooks[_OUR_HOOK] = hook
-        module._forward_pre_hooks_with_kwargs[_OUR_HOOK] = True
-    elif _OUR_HOOK in module._forward_pre_hooks:
-        del module._forward_pre_hooks[_OUR_HOOK], module._forward_pre_hooks_with_kwargs[_OUR_HOOK]
+def set_hooks(module: nn.Module, hooks: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
+    """Register a forward-pre-hook and a forward hook that take keywords, in place of those set before."""
+    if hooks is not None:
+        module._forward_pre_hooks[_OURS], module._forward_hooks[_OURS] = hooks
+        module._forward_pre_hooks_with_kwargs[_OURS] = module._forward_hooks_with_kwargs[_OURS] = True
+    elif _OURS in module._forward_pre_hooks:
+        del module._forward_pre_hooks[_OURS], module._forward_pre_hooks_with_kwargs[_OURS]
+        module._forward_hooks.pop(_OURS, None), module._forward_hooks_with_kwargs.pop(_OURS, None)
 
 
 jit_trace: Callable[[], object] = find("torch._C:_get_tracing_state")
@@ -81,11 +84,11 @@ _hooks_are_known = {name for name in _CALL_READS if re.fullmatch(r"_\w+_hooks", 
 
 def has_other_hooks(module: nn.Module) -> bool:
     attributes = module.__dict__  # a module's own attribute lookup is slow
-    pre_hooks = attributes["_forward_pre_hooks"]
+    pre_hooks, hooks = attributes["_forward_pre_hooks"], attributes["_forward_hooks"]
     return bool(
         not _hooks_are_known
-        or len(pre_hooks) > (_OUR_HOOK in pre_hooks)
-        or attributes["_forward_hooks"]
+        or len(pre_hooks) > (_OURS in pre_hooks)
+        or len(hooks) > (_OURS in hooks)
         or attributes["_backward_hooks"]
         or attributes["_backward_pre_hooks"]
         or module_globals._global_forward_pre_hooks
@@ -105,19 +108,15 @@ def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module)._call_impl(module, *args, **kwargs)
 
 
-def is_compiled_wrapper(module: nn.Module) -> bool:
-    """Whether `torch.compile(module)` made it."""
-    return "_orig_mod" in module._modules and "dynamo_ctx" in vars(module)
+def is_compiled(module: nn.Module) -> bool:
+    """By TorchScript, `module.compile()` or `torch.compile(module)`."""
+    is_wrapper = "_orig_mod" in module._modules and "dynamo_ctx" in vars(module)
+    return is_wrapper or isinstance(module, torch.jit.ScriptModule) or vars(module).get(COMPILED_CALL) is not None
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`'s wrapper."""
     return dict(children(module)).get("_orig_mod", module)
-
-
-def leave_graph(reason: str) -> None:
-    """Make `torch.compile` stop tracing here. An error raised in a trace only makes it try without the graph."""
-    torch._dynamo.graph_break(msg=reason)
 
 
 def apply_to_own(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

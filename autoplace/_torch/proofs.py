@@ -47,12 +47,12 @@ def _calls_can_be_wrapped() -> bool:
     module = _Probe()
     vars(module)[module_api.CALL] = lambda value: 10 * module_api.call_with_hooks(module, value)
     before = module_api.layout([module]), module_api.behaviour(module)
-    module_api.set_pre_hook(module, lambda _, args, kwargs: ((args[0] + 1,), kwargs))
+    module_api.set_hooks(module, (lambda _, args, kwargs: ((args[0] + 1,), kwargs), lambda *given: given[3] + 1))
     hooked = module(1)
     module.register_forward_hook(lambda *_: None)
     module.register_buffer("buffer", _ones().to("meta"))
     noticed = module_api.layout([module]) != before[0] and module_api.behaviour(module) != before[1]
-    return hooked == 20 and noticed and module_api.has_other_hooks(module) and _trees_can_be_read()
+    return hooked == 30 and noticed and module_api.has_other_hooks(module) and _trees_can_be_read()
 
 
 def _writes_are_seen() -> bool:

@@ -1,7 +1,5 @@
 """Looking up torch's private names, and proving that a feature which rests on them works."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

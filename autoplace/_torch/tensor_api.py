@@ -1,7 +1,5 @@
 """Version counters, views and the parts of tensor subclasses."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The command's flags and exit codes."""
 
-from __future__ import annotations
-
 import argparse
 import enum
 import re

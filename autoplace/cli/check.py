@@ -1,7 +1,5 @@
 """`autoplace check`: what a bug report needs to say about a machine, and whether autoplace works on it."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import itertools

@@ -1,7 +1,5 @@
 """The training steps that `autoplace check` compares."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 

@@ -1,7 +1,5 @@
 """Runs `autoplace plan`, and turns its failures into messages and exit codes."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
@@ -25,7 +23,7 @@ from autoplace.planning.result.html_view import as_page
 from autoplace.planning.result.schema import to_json
 from autoplace.planning.settings import checked_settings
 from autoplace.planning.solve.problem import Problem
-from autoplace.planning.solve.report import best_plan
+from autoplace.planning.solve.solver import best_plan
 
 _CODES = (
     (DoesNotFitError, Exit.DOES_NOT_FIT),

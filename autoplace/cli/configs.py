@@ -1,7 +1,5 @@
 """Builds a model on the meta device from its configs alone."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import re

@@ -1,7 +1,5 @@
 """Inputs of the right shapes for the models that the command knows how to call."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple

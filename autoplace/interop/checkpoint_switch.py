@@ -1,7 +1,5 @@
 """The Hugging Face libraries' switch for gradient checkpointing."""
 
-from __future__ import annotations
-
 from torch import nn
 
 _SWITCHES = ("enable_gradient_checkpointing", "activation_checkpointing_enable", "gradient_checkpointing_enable")

@@ -1,7 +1,5 @@
 """The attribute from which `Trainer` and `Accelerator.prepare` learn not to move or replicate a model."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

@@ -1,7 +1,5 @@
 """The GPU-only kernels that transformers puts in place of some layers, chosen once for a whole model."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import MethodType

@@ -1,7 +1,5 @@
 """Conventions of torch.nn and the Hugging Face libraries."""
 
-from __future__ import annotations
-
 import functools
 
 from torch import nn

@@ -1,23 +1,19 @@
 """How much memory each device offers."""
 
-from __future__ import annotations
-
 import numbers
 import re
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from autoplace.devices import CPU, accelerator_type, device_count, existing_device, parse_device, rank_variable
 from autoplace.errors import PlacementError
-from autoplace.sizes import bytes_per_unit
+from autoplace.sizes import NUMBER, parse_size
 
 RESERVE = 0.05
 _LARGEST = 2**53  # the search counts bytes in doubles
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:(%)|(?:([kmgt])(i?))?b?)")
 
 
 class Budget(NamedTuple):
@@ -66,12 +62,10 @@ def parse_amount(amount: object, device: torch.device) -> int:
         # A fraction such as 0.9 or 31.5 was not meant as bytes.
         if amount < _LARGEST and not amount < 0 and (float(amount).is_integer() or float(amount) > 2**10):
             nbytes = int(float(amount))
-    elif isinstance(amount, str) and (match := _SIZE.fullmatch(amount.strip().lower())):
-        number, percent, prefix, binary = Fraction(match[1]), match[2], match[3], match[4]
-        if percent:
-            nbytes = int(number * _total(amount, device) / 100) if number <= 100 else None
-        elif prefix or number.denominator == 1:
-            nbytes = int(number * bytes_per_unit(prefix, bool(binary)))
+    elif isinstance(amount, str) and (share := re.fullmatch(NUMBER + "%", amount.strip())):
+        nbytes = int(Fraction(share[1]) * _total(amount, device) / 100) if Fraction(share[1]) <= 100 else None
+    elif isinstance(amount, str):
+        nbytes = parse_size(amount)
     if nbytes is None or nbytes >= _LARGEST:
         raise PlacementError(
             f"{amount!r} is not an amount of memory for {device}. "
@@ -116,6 +110,8 @@ def _measure(device: torch.device, held: int) -> Budget:
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
     if device == CPU:
+        import psutil  # slow to import
+
         host = psutil.virtual_memory()
         return host.available, host.total
     try:

@@ -1,7 +1,5 @@
 """The weights that a run will hold, once the plan's assumptions are applied."""
 
-from __future__ import annotations
-
 import collections
 import enum
 import re
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 
 from autoplace.components import join
 from autoplace.errors import PlacementError
-from autoplace.interop.stored_weights import (
+from autoplace.interop.quantised import (
     adapter_tensors,
     is_float8,
     is_packed,

@@ -1,7 +1,5 @@
 """`plan()`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 
 from autoplace.devices import DeviceLike
 from autoplace.planning.result.plan import Plan
+from autoplace.planning.settings import checked_settings
 
 
 def plan(
@@ -40,10 +39,9 @@ def plan(
         no_split: The classes, or class names, whose modules stay on one device.
         fixed: Devices for some components or modules, such as `{"text_encoder": "cpu"}`.
     """
-    # These load fake tensors and the FLOP counter, which `import autoplace` must not wait for.
-    from autoplace.planning.settings import checked_settings
+    # The solver would double the time of `import autoplace`.
     from autoplace.planning.solve.problem import Problem
-    from autoplace.planning.solve.report import best_plan
+    from autoplace.planning.solve.solver import best_plan
 
     settings = checked_settings(train, lora_rank, optimizer, assume_dtype)
     return best_plan(Problem(model, max_memory, example, no_split, fixed), settings)

@@ -1,7 +1,5 @@
 """What a plan assumes about the run."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from typing import NamedTuple

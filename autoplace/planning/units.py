@@ -1,7 +1,5 @@
 """The parts of a model that stay whole."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ from torch import Tensor, nn
 from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.errors import PlacementError
-from autoplace.interop.stored_weights import own_tensors
+from autoplace.interop.quantised import own_tensors
 
 
 class Unit(NamedTuple):

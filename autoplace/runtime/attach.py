@@ -1,7 +1,5 @@
 """`attach` and `detach`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Literal, TypeVar
@@ -13,15 +11,15 @@ from autoplace._torch import module_api, proofs
 from autoplace.components import components_of
 from autoplace.device_map import MapSource, named_weights, read_map
 from autoplace.devices import DeviceLike
-from autoplace.interop import dispatch_hooks, hf_device_map, hub_kernels
+from autoplace.interop import hf_device_map, hub_kernels
+from autoplace.interop import hooks as library_hooks
 from autoplace.links import check_links
 from autoplace.runtime import weights
 from autoplace.runtime.calls import hooks as module_hooks
-from autoplace.runtime.modules.state import Site, site_of
+from autoplace.runtime.modules.state import ModuleState, Root, state_of
 from autoplace.runtime.options import Options, read_names, read_options
-from autoplace.runtime.overrides import data_parallel, generation
+from autoplace.runtime.overrides import methods as overrides
 from autoplace.runtime.overrides.kept_map import KeepsMap
-from autoplace.runtime.overrides.methods import Entry, Method, check_methods, entry_names
 
 Model = TypeVar("Model")
 
@@ -58,7 +56,7 @@ def attach(
     if device_map is not None:
         proofs.MAPS.require()
     extra_methods = read_names("methods", methods)
-    check_methods(list(components.values()), extra_methods)
+    overrides.check_methods(list(components.values()), extra_methods)
     maps = {} if device_map is None else read_map(components, device_map)
     weights.check_loaded(components)
     devices = {weight.device for module in components.values() for _, weight in named_weights(module)}
@@ -81,42 +79,34 @@ def detach(model: Model) -> Model:
 def _attach_component(model: nn.Module, name: str, options: Options, extra_methods: list[str]) -> None:
     modules = list(model.modules())
     if options.device_map is None:  # a part that was attached in its own right keeps its map and its options
-        parts = [module for module in modules[1:] if (site := site_of(module)) and site.is_root]
+        parts = [module for module in modules[1:] if (state := state_of(module)) and state.root]
         kept = {id(module) for part in parts for module in part.modules()} - {id(model)}
         modules = [module for module in modules if id(module) not in kept]
     _remove(modules)
-    root = Site(model, options, name, is_root=True)
-    root.dispatch_hooks = {module: removed for module in modules if (removed := dispatch_hooks.set_aside(module))}
-    module_hooks.install(root)
-    module_hooks.refresh(root)
-    root.forward_names = root.parameter_names("forward")[1]
-    for method in entry_names(model, extra_methods):
-        Entry.install(model, method)
-    for module in modules:
-        if hasattr(type(module), generation.METHOD):
-            generation.CompilesOnlyIfAsked.install(module, generation.METHOD)
-    data_parallel.ExplainsRefusal.install(model, data_parallel.METHOD)
+    set_aside = {module: removed for module in modules if (removed := library_hooks.set_aside(module))}
+    root = Root(set_aside, vars(model).get(hf_device_map.ATTRIBUTE))
+    module_hooks.refresh(module_hooks.install(ModuleState(model, options, name, root)))
+    overrides.install(model, modules, extra_methods)
     if options.device_map is not None:
         KeepsMap.install(model, module_api.APPLY)
-        root.earlier_hf_device_map = vars(model).get(hf_device_map.ATTRIBUTE)
         vars(model)[hf_device_map.ATTRIBUTE] = hf_device_map.describe(model)
 
 
 def _remove(modules: list[nn.Module]) -> None:
     for module in modules:
-        Method.uninstall_all(module)
+        overrides.Method.uninstall_all(module)
         hub_kernels.unguard(module)
-        site = site_of(module)
-        if site is None:
+        state = state_of(module)
+        if state is None:
             continue
         module_hooks.uninstall(module)
-        if not site.is_root:
+        if not state.root:
             continue
-        dispatched = all(dispatch_hooks.still_right(*entry) for entry in site.dispatch_hooks.items())
-        if site.options.device_map is not None:
+        dispatched = all(library_hooks.still_right(*entry) for entry in state.root.dispatch_hooks.items())
+        if state.options.device_map is not None:
             vars(module).pop(hf_device_map.ATTRIBUTE, None)
-            if site.earlier_hf_device_map is not None and dispatched:
-                vars(module)[hf_device_map.ATTRIBUTE] = site.earlier_hf_device_map
+            if state.root.hf_device_map is not None and dispatched:
+                vars(module)[hf_device_map.ATTRIBUTE] = state.root.hf_device_map
         if dispatched:
-            for hooked, attributes in site.dispatch_hooks.items():
+            for hooked, attributes in state.root.dispatch_hooks.items():
                 vars(hooked).update(attributes)

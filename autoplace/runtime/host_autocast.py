@@ -1,6 +1,4 @@
-"""Autocast and random state, across device types."""
-
-from __future__ import annotations
+"""Autocast for code that runs on the host beside an accelerator."""
 
 import torch
 
@@ -13,16 +11,3 @@ def host_autocast() -> torch.autocast | None:
     if not torch.is_autocast_enabled(accelerator.type):
         return None
     return torch.autocast("cpu", dtype=torch.get_autocast_dtype(accelerator.type))
-
-
-def random_state(device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.get_device_module(device.type).get_rng_state(device)  # type: ignore[no-any-return]
-
-
-def set_random_state(device: torch.device, state: torch.Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device.type).set_rng_state(state, device)

@@ -1,7 +1,5 @@
 """The settings of one attached model."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Puts weights where a map says: all of them, or none."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch
@@ -9,10 +7,12 @@ from torch import nn
 
 from autoplace._torch import module_api
 from autoplace.components import join
-from autoplace.device_map import DeviceMap, abridge, destinations, named_weights
+from autoplace.device_map import DeviceMap, destinations, named_weights
 from autoplace.errors import DoesNotFitError, PlacementError
-from autoplace.interop.offloading import offloaded_weights
+from autoplace.interop.hooks import offloaded_weights
 from autoplace.interop.quantised import bring_scales
+from autoplace.runtime import transfer
+from autoplace.text import abridge
 
 # One module's weights, each by its key, and a device for it.
 _Step = tuple[nn.Module, dict[str, torch.device]]
@@ -88,5 +88,5 @@ def _move(module: nn.Module, targets: dict[str, torch.device]) -> None:
     gradients = [(own[key].grad, device) for key, device in targets.items() if isinstance(own[key], nn.Parameter)]
     devices = {id(own[key]): device for key, device in targets.items()}
     devices |= {id(gradient): device for gradient, device in gradients if gradient is not None}
-    module_api.apply_to_own(module, lambda tensor: tensor.to(devices[id(tensor)]) if id(tensor) in devices else tensor)
+    module_api.apply_to_own(module, lambda x: transfer.send(x, devices[id(x)]) if id(x) in devices else x)
     bring_scales(module)

@@ -80,6 +80,10 @@ def manual_seed_all(seed: int) -> None:
         card.seed(seed)
 
 
+def default_generator(index: int) -> torch.Generator:
+    return machine.card(index).generator
+
+
 def initial_seed() -> int:
     return machine.card().generator.initial_seed()
 

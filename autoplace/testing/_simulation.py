@@ -5,20 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import re
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Self
 
 import torch
 
 from autoplace._torch.support import unsupported
 from autoplace.errors import PlacementError
-from autoplace.sizes import bytes_per_unit
+from autoplace.sizes import parse_size
 from autoplace.testing._machine import Copy, machine
 
 _MOST_DEVICES = 127  # torch keeps an index in one signed byte
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
 
 
 class Simulation:
@@ -112,8 +109,6 @@ def _register() -> None:
 def _to_bytes(limit: object) -> int:
     if isinstance(limit, float) and limit.is_integer():
         limit = int(limit)
-    match = _SIZE.fullmatch(str(limit).strip().lower()) if isinstance(limit, (int, str)) else None
-    if match is None:
+    if (nbytes := parse_size(str(limit)) if isinstance(limit, (int, str)) else None) is None:
         raise PlacementError(f"{limit!r} is not an amount of memory. Give bytes, or text such as '24GiB' or '500 MB'.")
-    number, prefix, binary = match.groups()
-    return int(Decimal(number) * bytes_per_unit(prefix, bool(binary)))
+    return nbytes

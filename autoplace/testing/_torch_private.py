@@ -124,6 +124,7 @@ def serve_torch_accelerator(backend: ModuleType) -> None:
         "getMemoryInfo": backend.mem_get_info,
         "resetPeakStats": backend.reset_peak_memory_stats,
         "resetAccumulatedStats": lambda index: None,
+        "getDefaultGenerator": backend.default_generator,
     }
     for name, answer in answers.items():
         setattr(_C, f"_accelerator_{name}", answer)

@@ -52,7 +52,7 @@ def nothing(*_):
 # What is broken, what it is replaced with, a use that needs it, and one that does not.
 BREAKS = [
     (module_api, "CALL", "_renamed", "attach", "plan"),
-    (module_api, "set_pre_hook", nothing, "attach", "plan"),
+    (module_api, "set_hooks", nothing, "attach", "plan"),
     (module_api, "layout", nothing, "attach", "plan"),
     (module_api, "behaviour", nothing, "attach", "plan"),
     (module_api, "has_other_hooks", nothing, "attach", "plan"),
@@ -71,7 +71,7 @@ BREAKS = [
     (dispatch_api, "is_custom_operator", nothing, "repair", "map"),
     (autograd_api, "replace_backward", nothing, "function", "checkpoint"),
     (autograd_api, "gradient_devices", lambda context: [], "function", "checkpoint"),
-    (autograd_api, "outside_custom_function", lambda: True, "reentrant", "repair"),
+    (checkpoint_api, "outside_custom_function", lambda: True, "reentrant", "repair"),
     (autograd_api, "backward_pass", lambda: -1, "checkpoint", "function"),
     (checkpoint_api, "_saved_tensor_hooks", nothing, "checkpoint", "function"),
     (checkpoint_api, "_nodes_made", nothing, "reentrant", "repair"),

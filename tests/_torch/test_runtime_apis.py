@@ -8,8 +8,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, module_api, tensor_api
+from autoplace._torch import autograd_api, checkpoint_api, compiler_api, dispatch_api, module_api, tensor_api
 from autoplace.runtime.diagnostics import frames
+from tests.rig import needs_torchscript
 
 
 def test_instance_attributes_take_the_place_of_methods():
@@ -58,16 +59,17 @@ def test_hooks_are_listed_called_and_removed():
 
     module = nn.Identity()
     before = module_api.behaviour(module)
-    module_api.set_pre_hook(module, negate)
+    module_api.set_hooks(module, (negate, lambda *_: None))
     assert module_api.behaviour(module) != before and not module_api.has_other_hooks(module)
     with module.register_forward_pre_hook(print):
         assert module_api.other_forward_hooks(module) == [print]
     assert module_api.call_with_hooks(module, 1) == -1
-    module_api.set_pre_hook(module, None)
+    module_api.set_hooks(module, None)
     assert module(1) == 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_a_jit_trace_is_noticed():
     during = []
     torch.jit.trace(lambda x: (during.append(module_api.jit_trace()), x + 1)[1], torch.ones(1), check_trace=False)
@@ -75,13 +77,13 @@ def test_a_jit_trace_is_noticed():
 
 
 def test_compiled_wrapper():
-    assert module_api.is_compiled_wrapper(torch.compile(nn.Linear(1, 1), backend="eager"))
-    assert not module_api.is_compiled_wrapper(nn.Linear(1, 1))
+    assert module_api.is_compiled(torch.compile(nn.Linear(1, 1), backend="eager"))
+    assert not module_api.is_compiled(nn.Linear(1, 1))
 
 
 def test_leaving_the_graph():
     with pytest.raises(RuntimeError, match="the reason"):
-        torch.compile(lambda x: (module_api.leave_graph("the reason"), x + 1), fullgraph=True)(torch.ones(1))
+        torch.compile(lambda x: (compiler_api.leave_graph(msg="the reason"), x + 1), fullgraph=True)(torch.ones(1))
 
 
 def test_apply_to_own_leaves_the_children():

@@ -5,7 +5,7 @@ import json
 import torch
 from torch import nn
 
-from autoplace.planning.maps import lookup
+from autoplace.device_map import lookup
 from autoplace.planning.result.schema import to_json
 
 ROOMY = {0: "1GiB", 1: "1GiB"}

@@ -15,7 +15,7 @@ from torch import nn
 import autoplace
 from tests import tiny
 from tests.bodies import Pair, check, placed, rows, split
-from tests.rig import MISMATCH, gradients, same
+from tests.rig import MISMATCH, gradients, needs_torchscript, same
 
 
 def attributes(model):
@@ -155,6 +155,7 @@ def test_a_lazy_layer(sim):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_a_scripted_child(rig):
     model, x = Pair(b=nn.Sequential(nn.Linear(4, 4))), rows()
     want = model(x)
@@ -169,7 +170,7 @@ def test_a_scripted_child(rig):
 def test_tracers_see_an_ordinary_model():
     model, x = autoplace.attach(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), rows()
     for traced in (
-        torch.jit.trace(model, x),
+        *([torch.jit.trace(model, x)] if hasattr(torch.jit, "trace") else []),
         torch.fx.symbolic_trace(model),
         torch.export.export(model, (x,)).module(),
     ):

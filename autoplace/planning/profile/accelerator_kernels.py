@@ -1,7 +1,5 @@
 """Where the CPU would keep other tensors for backward than an accelerator does, take the accelerator's path."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """How long a call takes on this CPU, estimated from its FLOPs."""
 
-from __future__ import annotations
-
 import collections
 import time
 from collections.abc import Sequence

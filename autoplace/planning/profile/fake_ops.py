@@ -6,34 +6,18 @@ tensors that do not depend on a weight keep their values, because models branch 
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoplace._torch import fake_api
+from autoplace.containers import tensors_in
 from autoplace.devices import CPU, is_accelerator
 
 _MOST_REAL_BYTES = 4 << 20
 _META = torch.device("meta")
-
-
-def leaves(value: object) -> Iterator[object]:
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, Mapping):
-        yield from leaves(list(value.values()))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from leaves([getattr(value, field.name, None) for field in dataclasses.fields(value)])
-    else:
-        yield value
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def operands(values: Iterable[object]) -> list[Tensor]:

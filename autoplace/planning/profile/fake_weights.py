@@ -3,8 +3,6 @@
 The modules are changed in place because a deep copy is not separate: closures in its hooks still reach the original.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -18,7 +16,7 @@ from torch.nn import functional
 
 from autoplace._torch import module_api
 from autoplace.interop import hub_kernels
-from autoplace.interop.stored_weights import is_packed, own_tensors
+from autoplace.interop.quantised import is_packed, own_tensors
 from autoplace.planning.inventory import Form, Inventory
 from autoplace.planning.profile.memory_recorder import Recorder
 from autoplace.planning.units import Unit

@@ -1,7 +1,5 @@
 """Watches a run and notes which unit made and read each block of memory."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import weakref
@@ -12,9 +10,10 @@ import torch
 from torch import Tensor
 
 from autoplace._torch import fake_api
+from autoplace.containers import tensors_in
 from autoplace.devices import CPU
 from autoplace.planning.profile.cpu_speed import Work, work_of
-from autoplace.planning.profile.fake_ops import ShapesOnly, operands, tensors_in
+from autoplace.planning.profile.fake_ops import ShapesOnly, operands
 from autoplace.planning.profile.timeline import Allocation, Timeline
 
 _ASK_DEVICE = torch.ops.prim.device.default  # only fake tensors are asked this way

@@ -1,7 +1,5 @@
 """One step on fake tensors: the order of the units, the life of every activation, and the FLOPs."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import random
@@ -16,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from autoplace._torch import fake_api, proofs
 from autoplace.components import placement_suspended
+from autoplace.containers import leaves, tensors_in
 from autoplace.devices import CPU, accelerator_type, refuses_the_host
 from autoplace.errors import PlacementError
 from autoplace.interop import checkpoint_switch
@@ -23,7 +22,7 @@ from autoplace.planning.inventory import Inventory, denoisers
 from autoplace.planning.profile import fake_weights
 from autoplace.planning.profile.accelerator_kernels import AcceleratorKernels
 from autoplace.planning.profile.cpu_speed import Work
-from autoplace.planning.profile.fake_ops import ShapesOnly, leaves, tensors_in
+from autoplace.planning.profile.fake_ops import ShapesOnly
 from autoplace.planning.profile.memory_recorder import Recorder
 from autoplace.planning.profile.timeline import Timeline
 from autoplace.planning.units import Unit

@@ -1,7 +1,5 @@
 """When each block of memory lived in a run, and so what a device with any set of units would hold."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -41,7 +39,7 @@ class Timeline:
         self._users = np.array([user for group in users for user in group], dtype=np.int64)
         self._user_starts = np.cumsum([0, *map(len, users)])[:-1]
 
-    def growing(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
+    def peak_by_prefix(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
         """A device's peak bytes and received bytes at each stage, when unit u is on it from stage `joins[u]` on.
 
         A unit that never joins has `stages` there. A copy is taken to live as long as its source.

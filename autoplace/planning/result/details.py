@@ -1,7 +1,5 @@
 """The plain data in a plan."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeAlias
 
 import torch

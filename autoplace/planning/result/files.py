@@ -1,7 +1,5 @@
 """Reading JSON and YAML as people save them, and writing a file in one step."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import json

@@ -1,13 +1,11 @@
 """A plan as one picture in HTML, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping
 from html import escape
 
 from autoplace.components import ancestors
-from autoplace.planning.maps import lookup
+from autoplace.device_map import lookup
 from autoplace.planning.result import wording
 from autoplace.planning.result.details import KINDS, Block, Details, DeviceLoad, Place, place_of
 from autoplace.sizes import format_size

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from autoplace.device_map import MapSource
+from autoplace.components import relative
+from autoplace.device_map import MapSource, lookup
 from autoplace.errors import PlacementError
-from autoplace.planning.maps import lookup, relative
+from autoplace.planning.result import schema
 from autoplace.planning.result.details import Details, Place
+from autoplace.planning.result.text_view import as_text
+from autoplace.planning.result.verify import map_for
 
 if TYPE_CHECKING:
     from torch.distributed.pipelining import SplitPoint
@@ -83,14 +86,14 @@ class Plan(MapSource):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. A failed write leaves an earlier file as it was."""
-        from autoplace.planning.result import files, schema
+        from autoplace.planning.result import files  # YAML is slow to import
 
         files.write_atomically(path, schema.to_json(self._map, self._details))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Read a saved plan, or a bare device map in JSON or YAML."""
-        from autoplace.planning.result import files, schema
+        from autoplace.planning.result import files
 
         try:
             return cls(*schema.from_document(files.read_document(path)))
@@ -101,8 +104,6 @@ class Plan(MapSource):
         return isinstance(other, Plan) and (self._map, self._details) == (other._map, other._details)
 
     def __repr__(self) -> str:
-        from autoplace.planning.result.text_view import as_text
-
         return as_text(self._map, self._details)
 
     def _repr_html_(self) -> str:
@@ -111,8 +112,6 @@ class Plan(MapSource):
         return as_html(self._map, self._details)
 
     def _map_for(self, components: Mapping[str, nn.Module]) -> Mapping[str, Place]:
-        from autoplace.planning.result.verify import map_for
-
         return map_for(components, self._map, self._details)
 
     def _components(self) -> list[str]:

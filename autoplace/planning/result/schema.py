@@ -1,7 +1,5 @@
 """The plan file's format. Every version that was ever written must stay readable."""
 
-from __future__ import annotations
-
 import json
 import reprlib
 from collections.abc import Mapping
@@ -9,9 +7,9 @@ from typing import Any
 
 import torch
 
+from autoplace.device_map import lookup
 from autoplace.devices import CPU, parse_device
 from autoplace.errors import PlacementError
-from autoplace.planning.maps import lookup
 from autoplace.planning.result.details import Block, CpuEstimate, Details, DeviceLoad, Place, place_of
 
 FORMAT, VERSION = "autoplace-plan", 1

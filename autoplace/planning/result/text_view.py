@@ -1,13 +1,12 @@
 """A plan as a table for the terminal."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Mapping
 
 from autoplace.planning.result import wording
 from autoplace.planning.result.details import KINDS, Details, DeviceLoad, Place, place_of
 from autoplace.sizes import format_size, in_unit_of
+from autoplace.text import table
 
 _WIDTH, _BAR = 100, 24
 _MARKS = dict(zip(KINDS, "#go+", strict=True))  # ASCII, so that any console or log can take it
@@ -38,11 +37,7 @@ def _table(loads: list[DeviceLoad]) -> list[str]:
     for load in loads:
         amounts = [*(getattr(load, kind) for kind in KINDS), load.free, load.budget]
         rows.append([str(load.device), *("-" if amount is None else figure(amount) for amount in amounts)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:]), bar]).rstrip()
-        for row, bar in zip(rows, ["", *map(_bar, loads)], strict=True)
-    ]
+    lines = table([[*row, bar] for row, bar in zip(rows, ["", *map(_bar, loads)], strict=True)], "<>>>>>><")
     legend = "  ".join(f"{mark} {kind}" for kind, mark in _MARKS.items()) + "  . free"
     return [*lines, legend.rjust(max(map(len, lines)))]
 

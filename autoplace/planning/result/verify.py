@@ -1,7 +1,5 @@
 """Whether a model is the one that was planned for, and what the plan's keys are called in it."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from autoplace._torch import module_api
-from autoplace.components import ancestors, join
+from autoplace.components import ancestors, join, relative
+from autoplace.device_map import lookup
 from autoplace.errors import PlacementError
-from autoplace.interop.stored_weights import adapter_tensors, logical_shape, own_tensors, stored_bytes
-from autoplace.planning.maps import lookup, relative
+from autoplace.interop.quantised import adapter_tensors, logical_shape, own_tensors, stored_bytes
 from autoplace.planning.result.details import Details, Place, place_of
-from autoplace.planning.result.wording import listed
 from autoplace.sizes import format_size
+from autoplace.text import listed
 
 _PEFT_PREFIX = "base_model.model"
 _SLACK = 0.02  # for the scales of weights that were quantised after planning

@@ -1,7 +1,5 @@
 """The sentences and lists that a plan's views and messages share."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping
 
@@ -24,10 +22,6 @@ def notes(details: Details) -> list[str]:
         for name, (flops, seconds) in details.cpu_estimates.items()
     ]
     return lines + details.notes
-
-
-def listed(words: list[str]) -> str:
-    return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)
 
 
 def _rounded(value: float) -> str:

@@ -44,15 +44,15 @@ class Demand:
         if profile is not None:
             self._at_step = np.maximum(self._at_step, profile.left)
 
-    def growing(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
-        """Peak and received bytes at each stage, as in `Timeline.growing`."""
+    def peak_by_prefix(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
+        """Peak and received bytes at each stage, as in `Timeline.peak_by_prefix`."""
 
         def total(nbytes: Floats) -> Floats:
             return np.bincount(joins, nbytes, stages + 1).cumsum(dtype=np.float64)[:-1]
 
         if self.profile is None:
             return total(self._at_step + self._bytes["optimizer"]), np.zeros(stages)
-        running, received = self.profile.timeline.growing(joins, stages)
+        running, received = self.profile.timeline.peak_by_prefix(joins, stages)
         stepping = total(self._at_step + self._bytes["workspace"])
         return np.maximum(running, stepping) + total(self._bytes["optimizer"]), received
 
@@ -61,8 +61,8 @@ class Demand:
         weights, adapters, gradients, optimizer = (
             int(self._bytes[kind][present].sum()) for kind in ("weights", "adapters", "gradients", "optimizer")
         )
-        peak = int(self.growing(joins, 1)[0][0])
-        running = int(self.profile.timeline.growing(joins, 1)[0][0]) if self.profile else 0
+        peak = int(self.peak_by_prefix(joins, 1)[0][0])
+        running = int(self.profile.timeline.peak_by_prefix(joins, 1)[0][0]) if self.profile else 0
         # Activations are freed as gradients are made, and the optimizer's workspace takes their place in turn.
         activations = max(running - weights - gradients, 0)
         return DeviceLoad(
@@ -133,7 +133,7 @@ def _cut(demand: Demand, budgets: Mapping[torch.device, Budget], pins: Mapping[i
         joins = np.where(positions >= start, positions - start + 1, stages)
         if pinned_to is not None:
             joins[[pins.get(group) == pinned_to for group in demand.groups]] = 0
-        return demand.growing(joins, stages)
+        return demand.peak_by_prefix(joins, stages)
 
     def costs(index: int, start: int) -> tuple[Floats, Floats]:
         return costs_beside(accelerators[index] if accelerators[index] in pinned_devices else None, start)

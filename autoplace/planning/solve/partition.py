@@ -1,7 +1,5 @@
 """The best contiguous cuts: numbers in, cuts out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """A model, its budgets and its example, checked once and solved under any settings."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,13 +7,13 @@ from typing import NamedTuple
 import torch
 
 from autoplace._torch import proofs
-from autoplace.components import components_of
+from autoplace.components import components_of, relative
+from autoplace.device_map import lookup
 from autoplace.devices import CPU
 from autoplace.errors import DoesNotFitError, PlacementError
-from autoplace.interop.stored_weights import stored_bytes
+from autoplace.interop.quantised import stored_bytes
 from autoplace.planning.budgets import plannable_device, read_budgets
 from autoplace.planning.inventory import Inventory
-from autoplace.planning.maps import lookup, relative
 from autoplace.planning.profile.run import Profile, examples_by_component, profile
 from autoplace.planning.settings import Settings
 from autoplace.planning.solve.layout import Demand, Layout, lay_out

@@ -1,7 +1,5 @@
 """What to say when a model does not fit: the need, the offer, and a change that was checked to fit."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,11 +12,11 @@ from autoplace.interop import checkpoint_switch
 from autoplace.planning.budgets import Budget
 from autoplace.planning.inventory import Form, denoisers
 from autoplace.planning.result.details import KINDS, DeviceLoad
-from autoplace.planning.result.wording import listed
 from autoplace.planning.settings import Settings
 from autoplace.planning.solve.layout import Layout
 from autoplace.planning.solve.problem import Problem, Solution
 from autoplace.sizes import format_size, in_unit_of, round_up
+from autoplace.text import listed
 
 
 class Change(NamedTuple):

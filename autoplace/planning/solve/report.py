@@ -1,40 +1,25 @@
-"""From a problem to its plan."""
-
-from __future__ import annotations
+"""From a solution to the map and the details of its plan."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 
+from autoplace.components import ancestors
 from autoplace.devices import CPU
-from autoplace.errors import DoesNotFitError
 from autoplace.interop import checkpoint_switch
 from autoplace.planning.budgets import RESERVE
 from autoplace.planning.inventory import Form
-from autoplace.planning.maps import shortest_map
 from autoplace.planning.profile.cpu_speed import Work, estimate
 from autoplace.planning.result.details import Block, CpuEstimate, Details, Place, place_of
-from autoplace.planning.result.plan import Plan
 from autoplace.planning.result.verify import parameter_count
-from autoplace.planning.result.wording import listed
-from autoplace.planning.settings import Settings
 from autoplace.planning.solve.problem import Problem, Solution
-from autoplace.planning.solve.remedies import explain
 from autoplace.planning.units import is_callable
 from autoplace.sizes import format_size
+from autoplace.text import listed
 
 
-def best_plan(problem: Problem, settings: Settings, shell: bool = False, notes: Sequence[str] = ()) -> Plan:
-    """`shell` words any advice as flags of the command."""
-    solution = problem.solve(settings, problem.pins)
-    if not solution.layout.fits:
-        raise DoesNotFitError(explain(problem, settings, solution, shell))
-    device_map, details = _summarise(problem, solution)
-    return Plan(device_map, details._replace(notes=[*notes, *details.notes]))
-
-
-def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Details]:
+def report(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Details]:
     units, residents, devices = problem.units, solution.demand.residents, solution.layout.devices
     order = solution.demand.order
     places = {units[index].path: place_of(devices[index]) for index in order}
@@ -61,7 +46,7 @@ def _summarise(problem: Problem, solution: Solution) -> tuple[dict[str, Place], 
         cpu_estimates=_cpu_estimates(problem, solution),
         notes=_notes(problem, solution, trained),
     )
-    return shortest_map(places, keep_components="" not in problem.components), details
+    return _shortest_map(places, keep_components="" not in problem.components), details
 
 
 def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimate]:
@@ -97,3 +82,16 @@ def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]
                 "Use gradient checkpointing together with 8-bit weights."
             )
     return notes
+
+
+def _shortest_map(places: Mapping[str, Place], keep_components: bool) -> dict[str, Place]:
+    """The same placement with the fewest keys that do not overlap."""
+    below: dict[str, set[Place]] = {}
+    for path, place in places.items():
+        for key in ancestors(path):
+            below.setdefault(key, set()).add(place)
+
+    def highest(path: str) -> str:
+        return [key for key in ancestors(path) if len(below[key]) == 1 and (key or not keep_components)][-1]
+
+    return {highest(path): place for path, place in places.items()}

@@ -1,7 +1,5 @@
 """Walks the stack, and tells the user's frames from torch's and ours."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType

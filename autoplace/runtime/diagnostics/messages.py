@@ -1,7 +1,5 @@
 """Warnings, and the note on a device error that was not repaired."""
 
-from __future__ import annotations
-
 import re
 import traceback
 import warnings
@@ -11,11 +9,10 @@ import torch
 from torch import nn
 
 from autoplace.components import join
-from autoplace.device_map import abridge
 from autoplace.devices import CPU, refuses_the_host
 from autoplace.runtime.diagnostics import frames
-from autoplace.runtime.modules import trust
-from autoplace.runtime.modules.state import Site, site_of
+from autoplace.runtime.modules.state import ModuleState, state_of
+from autoplace.text import abridge
 
 _DEVICE_ERROR = re.compile(
     r"same device|device type for generator|should be a 1D CPU|to be on cpu|device type tensor to numpy"
@@ -31,46 +28,46 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=frames.user_frame()[1])
 
 
-def warn_of_model_on_host(site: Site, caller: torch.device) -> None:
-    if CPU not in (site.options.device_map or {}).values() and site.options.first_time("on the host"):
+def warn_of_model_on_host(state: ModuleState, caller: torch.device) -> None:
+    if CPU not in (state.options.device_map or {}).values() and state.options.first_time("on the host"):
         _warn(
-            f"{site.label} is on the CPU but got inputs on {caller}, so it computes on the CPU, which is slow. "
+            f"{state.label} is on the CPU but got inputs on {caller}, so it computes on the CPU, which is slow. "
             f"Move it with model.to('{caller}'), or say that this is intended with autoplace.attach(model, 'cpu')."
         )
 
 
-def warn_of_kept_map(site: Site, asked: torch.device) -> None:
-    if site.options.first_time("kept map"):
-        devices = ", ".join(sorted({str(device) for device in (site.options.device_map or {}).values()}))
+def warn_of_kept_map(state: ModuleState, asked: torch.device) -> None:
+    if state.options.first_time("kept map"):
+        devices = ", ".join(sorted({str(device) for device in (state.options.device_map or {}).values()}))
         _warn(
-            f"The device map of {site.label} overrode a move to {asked}: its weights belong on {devices}. "
+            f"The device map of {state.label} overrode a move to {asked}: its weights belong on {devices}. "
             "To move it all the same, first call autoplace.attach(model) without a map."
         )
 
 
-def warn_of_hidden_layers(site: Site) -> None:
-    advice = _hidden_layer_advice(site)
-    if advice and site.options.first_time(advice):
+def warn_of_hidden_layers(state: ModuleState) -> None:
+    advice = _hidden_layer_advice(state)
+    if advice and state.options.first_time(advice):
         _warn(advice)
 
 
-def _hidden_layer_advice(site: Site) -> str | None:
-    module = site.module()
+def _hidden_layer_advice(state: ModuleState) -> str | None:
+    module = state.module()
     for name, value in vars(module).items():
         if isinstance(value, (list, tuple, dict)) and not (name.startswith("_") and hasattr(nn.Module(), name)):
             for item in value.values() if isinstance(value, dict) else value:
-                if isinstance(item, nn.Module) and site_of(item) is None and next(item.parameters(), None) is not None:
+                if isinstance(item, nn.Module) and state_of(item) is None and next(item.parameters(), None) is not None:
                     if any(item is registered for registered in module.modules()):  # type: ignore[union-attr]
                         continue
                     holder = "nn.ModuleDict" if isinstance(value, dict) else "nn.ModuleList"
                     return (
-                        f"{join(site.label, name)} keeps layers in a plain {type(value).__name__}, which no .to(), "
+                        f"{join(state.label, name)} keeps layers in a plain {type(value).__name__}, which no .to(), "
                         f"optimizer or state_dict sees. Use {holder}."
                     )
     return None
 
 
-def explain(error: Exception, outermost: Site) -> None:
+def explain(error: Exception, outermost: ModuleState) -> None:
     """Add a note to a device error. Any other error is left as it is."""
     is_mismatch = isinstance(error, (RuntimeError, TypeError, ValueError)) and _DEVICE_ERROR.search(str(error))
     if not is_mismatch and not (refuses_the_host(error) and not isinstance(error, torch.OutOfMemoryError)):
@@ -78,16 +75,18 @@ def explain(error: Exception, outermost: Site) -> None:
     if any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ())):
         return
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    sites = [outermost, *(site for frame in stack if (site := site_of(frame.f_locals.get("self"))))]
-    site = sites[-1]
-    lines = [f"{_HEADING}this happened in {site.label}" + (f" ({type(site.module()).__name__})." if site.path else ".")]
+    states = [outermost, *(state for frame in stack if (state := state_of(frame.f_locals.get("self"))))]
+    state = states[-1]
+    lines = [
+        f"{_HEADING}this happened in {state.label}" + (f" ({type(state.module()).__name__})." if state.path else ".")
+    ]
     if tensors := _tensors_in(stack):
         lines.append(f"  Tensors: {', '.join(tensors)}")
-    lines.append(f"  Weights: {_weights_of(site)}")
-    lines.append(f"  Likely fix: {_fix(error, sites)}")
+    lines.append(f"  Weights: {_weights_of(state)}")
+    lines.append(f"  Likely fix: {_fix(error, states)}")
     error.add_note("\n".join(lines))
-    for each in sites:
-        trust.revoke(each)
+    for each in states:
+        each.trust.revoke()
 
 
 def _tensors_in(stack: list[FrameType]) -> list[str]:
@@ -100,8 +99,8 @@ def _tensors_in(stack: list[FrameType]) -> list[str]:
     return []
 
 
-def _weights_of(site: Site) -> str:
-    module = site.module()
+def _weights_of(state: ModuleState) -> str:
+    module = state.module()
     assert module is not None
     attributes = [(name, value) for name, value in vars(module).items() if isinstance(value, torch.Tensor)]
     names: dict[torch.device, list[str]] = {}
@@ -110,28 +109,28 @@ def _weights_of(site: Site) -> str:
     return "; ".join(f"{abridge(group)} on {device}" for device, group in names.items()) or "none"
 
 
-def _fix(error: Exception, sites: list[Site]) -> str:
-    site = sites[-1]
+def _fix(error: Exception, states: list[ModuleState]) -> str:
+    state = states[-1]
     if "parameters and buffers on device" in str(error):
         return (
             "DataParallel copies a model that is whole on its first device, and this one is not. "
             "Call the split model directly, or use DistributedDataParallel with device_ids=None."
         )
-    if refuses_the_host(error) and next((each.home for each in reversed(sites) if each.home), None) == CPU:
+    if refuses_the_host(error) and next((each.scan.home for each in reversed(states) if each.scan.home), None) == CPU:
         return "this layer's kernel runs only on a GPU. Give the layer a GPU in the map, or use its plain version."
-    if advice := next(filter(None, map(_hidden_layer_advice, reversed(sites))), None):
+    if advice := next(filter(None, map(_hidden_layer_advice, reversed(states))), None):
         return advice
-    if site.options.repair == "never":
+    if state.options.repair == "never":
         return (
             "repair='never' moves only the inputs of submodules. Attach with repair='auto', move the tensor with "
             ".to(), or name an argument that must stay on the host in skip_keys."
         )
-    if any(each.unwatchable for each in sites):
+    if any(each.scan.unwatchable for each in states):
         return (
             "operators in compiled or fused code are not repaired. Move the tensor with .to(), or cut between blocks."
         )
-    if site.options.hooks == "boundaries":
+    if state.options.hooks == "boundaries":
         return "hooks='boundaries' does not follow moves. Call attach again, with repair='always' if this remains."
-    if site.trusted:
+    if state.trust.trusted:
         return "this module had run clean and was no longer watched. It is now; repair='always' watches from the start."
     return "the tensors met where autoplace cannot see them, such as in a raw kernel. Move one with .to() before that."

@@ -1,7 +1,5 @@
 """A trace's rows, their table and the advice that follows from them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os
@@ -9,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from autoplace import text
 from autoplace.sizes import format_size
 
 _size = functools.partial(format_size, decimals=1)
@@ -45,11 +44,7 @@ def render(rows: list[tuple[Copy, Clues]]) -> str:
         table.append((copy.module or "(top)", what, *cells))
     total_bytes, total_count = sum(copy.bytes for copy, _ in rows), sum(copy.count for copy, _ in rows)
     table.append(("total", "", "", "", _size(total_bytes), str(total_count), ""))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>><", widths, strict=True)).rstrip()
-        for row in table
-    ]
+    lines = text.table(table, "<<<<>><")
     advice = list(dict.fromkeys(filter(None, (_advice(*row) for row in rows))))
     ending = ["What to change:", *(f"- {each}" for each in advice)] if advice else ["Nothing to change."]
     return "\n".join([*lines, "", *ending])

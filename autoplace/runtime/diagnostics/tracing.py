@@ -14,21 +14,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autoplace._torch import tensor_api
 from autoplace.components import join
-from autoplace.runtime.call_state import Call
 from autoplace.runtime.diagnostics import frames, trace_table
 from autoplace.runtime.diagnostics.trace_table import Clues, Copy
-from autoplace.runtime.modules.state import Site, site_of
+from autoplace.runtime.modules.state import ModuleState, state_of
 
 # Empty while nothing is traced, which is all that the rest of the runtime looks at.
 active: list[Trace] = []
 
 _lock = threading.RLock()
 _made_at = WeakIdKeyDictionary()  # host tensor -> the line that made it, or the tensor that it comes from
+_departures = WeakIdKeyDictionary()  # a call -> where its latest tensor went from one device to another
 
 
 class Reason(NamedTuple):
     kind: str  # input, output, operand, draw, write or gradient
-    site: Site | None
+    state: ModuleState | None
     name: str
 
 
@@ -71,19 +71,20 @@ def trace() -> Iterator[Trace]:
             _made_at.clear()
 
 
-def record(call: Call, reason: Reason, tensor: torch.Tensor, target: torch.device) -> None:
+def record(call: object, reason: Reason, tensor: torch.Tensor, target: torch.device) -> None:
     copy = _describe(reason, tensor, tensor.device, target)
     clues = Clues()
     if reason.kind in ("input", "operand"):
-        held_as, is_weight = _holder(reason.site, tensor)
+        held_as, is_weight = _holder(reason.state, tensor)
         clues = Clues(held_as, is_weight, _made_at.get(tensor))
         if not any(clues):
-            clues = Clues(left_at=call.departures.get((target, tensor.device)))
-            call.departures[tensor.device, target] = trace_table.place_of(copy)
+            departures = _departures.setdefault(call, {})
+            clues = Clues(left_at=departures.get((target, tensor.device)))
+            departures[tensor.device, target] = trace_table.place_of(copy)
     _publish(copy, clues)
 
 
-def record_gradient(call: Call, reason: Reason, source: torch.Tensor, copy: torch.Tensor) -> None:
+def record_gradient(reason: Reason, source: torch.Tensor, copy: torch.Tensor) -> None:
     """Autograd sends a copy's gradient back the way it came."""
     if copy.grad_fn is not None:
         way_back = _describe(reason, source, copy.device, source.device)
@@ -101,7 +102,7 @@ def note_result(arguments: Iterable[Any], result: object) -> None:
 
 
 def _describe(reason: Reason, tensor: torch.Tensor, source: torch.device, target: torch.device) -> Copy:
-    module = "" if reason.site is None else reason.site.path
+    module = "" if reason.state is None else reason.state.path
     location = frames.user_line() if reason.kind in ("operand", "draw") else None
     return Copy(module, reason.kind, reason.name, location, source, target, tensor.numel() * tensor.element_size(), 1)
 
@@ -112,13 +113,13 @@ def _publish(copy: Copy, clues: Clues) -> None:
             each._add(copy, clues)
 
 
-def _holder(site: Site | None, tensor: torch.Tensor) -> tuple[str | None, bool]:
+def _holder(state: ModuleState | None, tensor: torch.Tensor) -> tuple[str | None, bool]:
     """The name under which the model keeps a tensor, and whether it is a weight."""
     base = tensor_api.view_base(tensor)
     caller = frames.user_frame()[0].f_locals.get("self")
-    owners = [(site.path, site.module())] if site else []
+    owners = [(state.path, state.module())] if state else []
     if isinstance(caller, nn.Module):
-        owners.append((getattr(site_of(caller), "path", ""), caller))
+        owners.append((getattr(state_of(caller), "path", ""), caller))
     for path, owner in owners:
         for name, weight in (*owner.named_parameters(), *owner.named_buffers()):  # type: ignore[union-attr]
             if weight is base:

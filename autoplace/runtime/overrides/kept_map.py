@@ -1,7 +1,5 @@
 """Lets a device map survive the `.to(device)` of a trainer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,7 @@ from autoplace.devices import is_accelerator
 from autoplace.interop.quantised import bring_scales
 from autoplace.runtime import weights
 from autoplace.runtime.diagnostics import messages
-from autoplace.runtime.modules.state import site_of
+from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.overrides.methods import Method
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -21,17 +19,17 @@ class KeepsMap(Method):
     """Stands in for the method that every `.to()` and `.cuda()` ends in, a parent's too."""
 
     def __call__(self, /, convert: Convert, *args: Any, **kwargs: Any) -> Any:
-        module, site = self._module, site_of(self._module)
-        device_map = site and site.options.device_map
+        module, state = self._module, state_of(self._module)
+        device_map = state and state.options.device_map
         # The conversion is a closure, so what it does is learned by trying it. MPS refuses even an empty float64.
         single = convert(torch.empty(0, dtype=torch.float32, device="cpu"))
-        if site is None or not device_map or not is_accelerator(single.device):
+        if state is None or not device_map or not is_accelerator(single.device):
             self._original()(convert, *args, **kwargs)
             for each in module.modules():
                 bring_scales(each)
             return module
         if set(device_map.values()) != {single.device}:
-            messages.warn_of_kept_map(site, single.device)
+            messages.warn_of_kept_map(state, single.device)
         if weights.unloaded(module):  # as for `to_empty`, which gives them memory
             self._original()(convert, *args, **kwargs)
         if single.dtype == convert(torch.empty(0, dtype=torch.float16, device="cpu")).dtype:

@@ -1,4 +1,4 @@
-"""Picklable stand-ins for the methods of an attached model."""
+"""Picklable replacements for the methods of an attached model."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
+from autoplace.devices import CPU
 from autoplace.errors import PlacementError
 from autoplace.runtime.calls import compiled, hooks
-from autoplace.runtime.modules.state import site_of
+from autoplace.runtime.modules.state import state_of
 
+_AUTO_COMPILE = "_valid_auto_compile_criteria"
 _ENTRY_PREFIXES = ("generate", "encode", "decode")
 
 
@@ -74,16 +76,16 @@ class Entry(Method):
     """A method through which callers enter the model, such as `generate`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, site, function = self._module, site_of(self._module), self._original()
-        if site is None:  # detached while another library held on to this
+        module, state, function = self._module, state_of(self._module), self._original()
+        if state is None:  # detached while another library held on to this
             return function(*args, **kwargs)
         if is_compiling():
-            return compiled.run_entry(site, module, function, args, kwargs)
-        result = hooks.enter(site, module, self._name, function, args, kwargs)
+            return compiled.run_entry(state, module, self._name, function, args, kwargs)
+        result = hooks.enter(state, module, self._name, function, args, kwargs)
         if not inspect.isgenerator(result):
             return result
         # Each step gets the arguments again, which say where the caller is.
-        return _in_steps(result, lambda step: hooks.enter(site, module, self._name, step, args, kwargs))
+        return _in_steps(result, lambda step: hooks.enter(state, module, self._name, step, args, kwargs))
 
 
 def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[Callable[..., Any]], Any]) -> Generator[Any, Any, Any]:
@@ -100,10 +102,15 @@ def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[Callable[..., Any]
         steps.close()
 
 
-def entry_names(module: nn.Module, extra: list[str]) -> list[str]:
+def install(module: nn.Module, descendants: list[nn.Module], extra: list[str]) -> None:
     candidates = {*dir(type(module)), *vars(module)}
     usual = [name for name in sorted(candidates) if name == "forward" or name.startswith(_ENTRY_PREFIXES)]
-    return [name for name in dict.fromkeys([*usual, *extra]) if _is_method(module, name)]
+    for name in dict.fromkeys([*usual, *extra]):
+        if _is_method(module, name):
+            Entry.install(module, name)
+    for each in descendants:
+        if hasattr(type(each), _AUTO_COMPILE):
+            CompilesOnlyIfAsked.install(each, _AUTO_COMPILE)
 
 
 def check_methods(modules: list[nn.Module], names: list[str]) -> None:
@@ -118,3 +125,13 @@ def _is_method(module: nn.Module, name: str) -> bool:
     if name in vars(module):
         return inspect.isroutine(found) or isinstance(found, (functools.partial, Method))
     return inspect.isfunction(found)
+
+
+class CompilesOnlyIfAsked(Method):
+    """`generate` would compile for a static cache, but a graph gets no repair and a CUDA graph holds no host work."""
+
+    def __call__(self, /, model_kwargs: Any, generation_config: Any, *args: Any, **kwargs: Any) -> bool:
+        devices = {weight.device for weight in self._module.parameters()}
+        if len(devices) > 1 and (CPU in devices or generation_config.compile_config is None):
+            return False
+        return bool(self._original()(model_kwargs, generation_config, *args, **kwargs))

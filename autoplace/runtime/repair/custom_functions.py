@@ -1,7 +1,5 @@
 """Carries a repair in the forward of an `autograd.Function` over to its hand-written backward."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 
 from autoplace._torch import autograd_api, checkpoint_api, proofs
+from autoplace.runtime import transfer
 from autoplace.runtime.diagnostics import frames
 
 
@@ -28,7 +27,7 @@ def _backward(reference: Callable[[], Any], repair: Callable[[], AbstractContext
         results = autograd_api.own_backward(reference(), *gradients)
     results = results if isinstance(results, tuple) else (results,)
     placed = [
-        result.to(device) if device and isinstance(result, torch.Tensor) else result
+        transfer.send(result, device) if device and isinstance(result, torch.Tensor) else result
         for result, device in zip(results, autograd_api.gradient_devices(reference()), strict=False)
     ]
     return (*placed, *results[len(placed) :])

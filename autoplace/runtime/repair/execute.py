@@ -1,7 +1,5 @@
 """Runs one operator whose tensors may be on different devices."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -9,28 +7,15 @@ from typing import Any
 import torch
 
 from autoplace.devices import CPU, is_accelerator
-from autoplace.runtime.arguments import copy_cache
-from autoplace.runtime.arguments.copy_cache import Crossing
+from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.call_state import Call
 from autoplace.runtime.checkpointing import recompute
 from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.diagnostics.tracing import Reason
 from autoplace.runtime.host_autocast import host_autocast
-from autoplace.runtime.modules import trust
 from autoplace.runtime.repair import target as operands
 from autoplace.runtime.repair.rules import Rule
 from autoplace.runtime.repair.target import Arguments, Operand
-
-
-def announce_device(call: Call, device: object) -> None:
-    """Tell the checkpointed regions that an operator, which may draw random numbers, is about to run there."""
-    if device == CPU:
-        return
-    if isinstance(device, (str, int)) or (isinstance(device, torch.device) and device.index is None):
-        device = torch.empty(0, device=device).device
-    if isinstance(device, torch.device):
-        for region in call.regions:
-            region.will_use(device)
 
 
 class Operation:
@@ -39,8 +24,8 @@ class Operation:
     ) -> None:
         self.call, self.function, self.rule = call, function, rule
         self.arguments: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        self.reason = Reason("operand", call.scope.site, rule.name)
-        self.moved: list[tuple[torch.Tensor, Crossing]] = []
+        self.reason = Reason("operand", call.scope.state, rule.name)
+        self.moved: list[tuple[torch.Tensor, CachedCopy]] = []
         self.repaired = False
 
     def run(self) -> Any:
@@ -53,14 +38,14 @@ class Operation:
         if rule.pairs_lists:
             self._pair_lists()
         result = self._invoke() if rule.mixes else self._invoke_together(written)
-        for tensor in written if call.unversioned else ():
-            copy_cache.note_write(call, tensor)
+        for tensor in written if call.copies.unversioned else ():
+            call.copies.note_write(tensor)
         for tensor in statistics:
-            copy_cache.note_write(call, tensor, unseen=True)
-        for source, crossing in self.moved:
-            crossing.written_unseen |= any(source is tensor for tensor in statistics)
-            if crossing.was_written():
-                copy_cache.write_back(call, source, crossing, self.reason)
+            call.copies.note_write(tensor, unseen=True)
+        for source, cached in self.moved:
+            cached.written_unseen |= any(source is tensor for tensor in statistics)
+            if cached.was_written():
+                call.copies.write_back(source, cached, self.reason)
         return result
 
     def _invoke_together(self, written: list[torch.Tensor]) -> Any:
@@ -77,7 +62,7 @@ class Operation:
                 return self._draw_elsewhere(bound, generator.device, wanted)
         if target is None:
             return self._invoke()
-        announce_device(self.call, target)
+        self.call.regions.will_use(target)
         if target == CPU:  # a kernel on the host fetches nothing
             bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
         self._send([each for each in bound if not operands.may_stay(rule, each)], target)
@@ -104,7 +89,7 @@ class Operation:
         if not isinstance(item, torch.Tensor) or item.device == leader.device or (item.is_cpu and item.dim() == 0):
             return item
         self._note_repair()
-        return copy_cache.cross(self.call, item, leader.device, self.reason).copy
+        return self.call.copies.fetch(item, leader.device, self.reason).copy
 
     def _requested_device(self) -> torch.device | None:
         requested = self.arguments.get("device")
@@ -118,13 +103,13 @@ class Operation:
         if not bound or self.arguments.get("device") is not None:
             self.arguments["device"] = drawn_on
         result = self._invoke()
-        for source, crossing in self.moved:
-            if result is crossing.copy:
+        for source, cached in self.moved:
+            if result is cached.copy:
                 return source
         reason = self.reason._replace(kind="draw")
         leaf = self.arguments.get("requires_grad") is True
         with torch.set_grad_enabled(torch.is_grad_enabled() and not leaf):
-            result = operands.replaced(result, lambda drawn: copy_cache.cross(self.call, drawn, wanted, reason).copy)
+            result = operands.replaced(result, lambda drawn: self.call.copies.fetch(drawn, wanted, reason).copy)
         return result.requires_grad_() if leaf else result
 
     def _send(self, chosen: list[Operand], device: torch.device) -> None:
@@ -132,9 +117,9 @@ class Operation:
         away = [operand for operand in chosen if operand.tensor.device != device]
         for _, tensor in away:
             if id(tensor) not in copies:
-                crossing = copy_cache.cross(self.call, tensor, device, self.reason)
-                self.moved.append((tensor, crossing))
-                copies[id(tensor)] = crossing.copy
+                cached = self.call.copies.fetch(tensor, device, self.reason)
+                self.moved.append((tensor, cached))
+                copies[id(tensor)] = cached.copy
         for slot in {slot for slot, _ in away}:
             self.arguments[slot] = operands.replaced(self.arguments[slot], lambda each: copies.get(id(each), each))
         if away:
@@ -142,10 +127,10 @@ class Operation:
 
     def _note_repair(self) -> None:
         self.repaired = True
-        site = self.call.scope.site
-        if site is not None and not site.needed_repair:
-            trust.revoke(site)
-            messages.warn_of_hidden_layers(site)
+        state = self.call.scope.state
+        if state is not None and not state.trust.needed_repair:
+            state.trust.revoke()
+            messages.warn_of_hidden_layers(state)
 
     def _invoke(self) -> Any:
         args = [value for slot, value in self.arguments.items() if isinstance(slot, int)]

@@ -1,7 +1,5 @@
 """Operator repair: brings tensors together where they meet outside a submodule call."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,7 +14,7 @@ from autoplace.runtime.call_state import OUTSIDE, Call, Scope, thread
 from autoplace.runtime.checkpointing import recompute
 from autoplace.runtime.diagnostics import tracing
 from autoplace.runtime.repair import custom_functions
-from autoplace.runtime.repair.execute import Operation, announce_device
+from autoplace.runtime.repair.execute import Operation
 from autoplace.runtime.repair.rules import rule_for
 
 _MIXED = object()
@@ -33,19 +31,19 @@ class _RepairMode(TorchFunctionMode):
         call = thread.call
         if call is None or suspension.active:
             return func(*args, **kwargs)
-        if checkpoint_api.region_mark() != call.mark:
+        if checkpoint_api.region_mark() != call.regions.mark:
             recompute.follow_regions(call, self)
         rule = rule_for(func)
         device = _common_device((*args, *kwargs.values()) if kwargs else args)
-        if call.regions:
-            announce_device(call, kwargs.get("device", device))
-        if (site := call.scope.site) and len(site.devices) > 1:
+        if call.regions.open:
+            call.regions.will_use(kwargs.get("device", device))
+        if (state := call.scope.state) and len(state.scan.devices) > 1:
             # A raw kernel that comes next starts on the current device. "cuda" must keep its meaning, though.
             named = kwargs.get("device", None if rule.name in ("to", "cuda") else device)
             wanted = named if isinstance(named, torch.device) and named.index is not None else None
             if wanted != call.at_operands.device:
                 call.at_operands.to(wanted)
-        if device is _MIXED or rule.special or call.unversioned or kwargs.get("generator") is not None:
+        if device is _MIXED or rule.special or call.copies.unversioned or kwargs.get("generator") is not None:
             operation = Operation(call, func, rule, args, kwargs)
             result = operation.run()
             if operation.repaired:
@@ -72,7 +70,7 @@ def repair() -> Iterator[None]:
     scope = call.scope
     recompute.follow_regions(call, MODE)
     try:
-        thread.call, call.scope = call, Scope(scope.site, scope.home, watched=True, sealed=False)
+        thread.call, call.scope = call, Scope(scope.state, scope.home, watched=True)
         with contextlib.nullcontext() if scope.watched else MODE:
             yield
     finally:

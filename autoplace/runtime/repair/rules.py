@@ -1,7 +1,5 @@
 """What each torch function asks of its arguments' devices."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Chooses the device on which one operator runs, and the arguments that must go there."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 

@@ -63,7 +63,7 @@ ALLOCATIONS = st.builds(
 
 @given(st.lists(ALLOCATIONS, min_size=1), st.lists(UNITS, min_size=12, max_size=12), st.tuples(*[UNITS] * 4))
 def test_timeline_equals_counting_by_hand(allocations, working, joins):
-    peaks, received = Timeline(allocations, list(enumerate(working))).growing(np.array(joins), 3)
+    peaks, received = Timeline(allocations, list(enumerate(working))).peak_by_prefix(np.array(joins), 3)
     for stage in range(3):
         present = {unit for unit in range(4) if joins[unit] <= stage}
         held = [x for x in allocations if present & {x.owner, *x.readers}]

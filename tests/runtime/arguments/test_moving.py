@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import types
 from collections.abc import Mapping
 
@@ -11,8 +12,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import autoplace
-from tests.bodies import Layer, Pair, check, placed, rows, split
-from tests.rig import on, same
+from tests.bodies import Layer, Pair, check, fails_without_autoplace, placed, rows, split
+from tests.rig import gradients, on, same
 
 Point = collections.namedtuple("Point", "x label")
 
@@ -73,29 +74,58 @@ CONTAINERS = {
     "BatchEncoding": (batch_encoding, lambda c: c.x),
     "ModelOutput": (model_output, lambda c: c.last_hidden_state),
 }
+NOT_IN_A_GRAPH = {"deque", "read-only mapping", "mapping proxy", "namespace", "BatchEncoding"}
 
 
-def receiver(device, **options):
-    """A module on `device`, and the list of the arguments that it got."""
-    got = []
-    return placed(Layer(lambda m, *args, **kwargs: got.append((args, kwargs))), device, **options), got
+@pytest.fixture(params=["eager", "compiled"])
+def run(request):
+    """What becomes of an attached model before it is called."""
+    torch.compiler.reset()
+    fullgraph = "break" not in request.node.name
+    yield functools.partial(torch.compile, backend="aot_eager", fullgraph=fullgraph, disable=request.param == "eager")
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def receiver(run):
+    def make(device, **options):
+        """A model whose layer is on `device`, and the list of the arguments that the layer got."""
+        got = []
+        layer = Layer(lambda m, *args, **kwargs: got.append((args, kwargs)))
+        model = Caller(layer)
+        return run(placed(model, {"layer": device, "other": "cpu"}, **options)), got
+
+    return make
+
+
+class Caller(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.other = layer, nn.Linear(1, 1)
+
+    def forward(self, /, *args, **kwargs):
+        return self.layer(*args, **kwargs)
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_container_keeps_its_type_and_the_original_is_untouched(rig, name):
+def test_container_keeps_its_type_and_the_original_is_untouched(rig, receiver, name):
     wrap, unwrap = CONTAINERS[name]
     container = wrap(rows().to(rig.a))
     module, got = receiver(rig.b, repair="never")
-    module(container, named=container)
+    if name in NOT_IN_A_GRAPH and module.__class__ is not Caller:
+        with pytest.warns(UserWarning, match="cannot move the tensors in a"):
+            module(container, unit=rows())
+        return
+    module(container, named=container, unit=rows())  # the compiler skips a call without a tensor
     (arrived,), named = got[0]
     assert type(arrived) is type(container)
-    assert named["named"] is arrived
+    assert unwrap(named["named"]) is unwrap(arrived)
     assert (unwrap(arrived).device, unwrap(container).device) == (rig.b, rig.a)
     same(unwrap(arrived), unwrap(container))
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_container_with_nothing_to_move_is_the_same_object(rig, name):
+def test_container_with_nothing_to_move_is_the_same_object(rig, receiver, name):
     container = CONTAINERS[name][0](rows().to(rig.b))
     module, got = receiver(rig.b)
     module(container, rows().to(rig.a))
@@ -117,13 +147,13 @@ def test_packed_sequence_keeps_its_batch_sizes_on_the_host(rig):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int8, torch.bool])
-def test_moving_never_casts(rig, dtype):
+def test_moving_never_casts(rig, receiver, dtype):
     module, got = receiver(rig.b)
     module(rows().to(rig.a, dtype))
     assert got[0][0][0].dtype == dtype
 
 
-def test_host_scalars_and_skipped_names_stay(rig):
+def test_host_scalars_and_skipped_names_stay(rig, receiver):
     module, got = receiver(rig.b, skip_keys=["keep"])
     scalar, x = torch.tensor(2.0), rows().to(rig.a)
     module(scalar, {"keep": x, "other": x}, keep=x)
@@ -133,19 +163,19 @@ def test_host_scalars_and_skipped_names_stay(rig):
 
 
 @pytest.mark.parametrize("attribute", ["_skip_keys_device_placement", "_skip_keys"])
-def test_the_models_own_skip_keys_apply_by_position_too(rig, attribute):
+def test_the_models_own_skip_keys_apply_by_position_too(rig, run, attribute):
     class Block(nn.Linear):
         def forward(self, x, memory):
             return memory.device
 
     model = Pair(lambda m, x: m.b(x, x), b=Block(4, 4))
     x = rows().to(rig.a)
-    assert placed(model, split(rig))(x) == rig.b
+    assert run(placed(model, split(rig)))(x) == rig.b
     setattr(model, attribute, ["memory"])
-    assert placed(model, split(rig))(x) == rig.a
+    assert run(placed(model, split(rig)))(x) == rig.a
 
 
-def test_caches_keep_their_identity(rig):
+def test_caches_keep_their_identity(rig, receiver):
     from transformers import DynamicCache
 
     class ListCache(list):
@@ -179,7 +209,7 @@ def test_host_lengths_stay_usable_without_a_sync(rig, name):
     assert all(copy.target == rig.b for copy in seen.copies)
 
 
-def test_host_token_ids_are_not_taken_for_lengths(rig):
+def test_host_token_ids_are_not_taken_for_lengths(rig, receiver):
     module, got = receiver(rig.b)
     module(torch.arange(3))
     assert got[0][0][0].device == rig.b
@@ -225,15 +255,53 @@ def test_arguments_that_share_exponentially_many_paths(rig):
     nested = [rows().to(rig.a)]
     for _ in range(60):
         nested = [nested, nested]
-    module, got = receiver(rig.b)
+    got = []
+    module = placed(Layer(lambda m, value: got.append(value)), rig.b)
     with rig.watch() as seen:
         module(nested)
     assert len(seen.copies) == 1
-    assert got[0][0][0][0] is got[0][0][0][1]
+    assert got[0][0] is got[0][1]
 
 
-def test_arguments_may_have_any_name(rig):
+def test_arguments_may_have_any_name(rig, receiver):
     module, got = receiver(rig.b)
     named = dict.fromkeys(["site", "module", "args", "kwargs", "function"], rows())
     module(**on(rig.a, named))
     same(got[0][1], named)
+
+
+def adds_one(m, total, log):
+    total.add_(1)
+    log["calls"] += 1
+
+
+def adds_one_before_a_break(m, total, log):
+    total.add_(1)
+    torch._dynamo.graph_break()
+    log["calls"] += 1
+
+
+@pytest.mark.parametrize("write", [adds_one, adds_one_before_a_break])
+@pytest.mark.parametrize("writer", ["child", "model"])
+def test_writes_to_moved_arguments_reach_the_caller(rig, run, write, writer):
+    model = placed(Pair(lambda m, *args: m.b(*args), b=Layer(write)), split(rig)) if writer == "child" else None
+    model = run(model or placed(Layer(write), rig.b))
+    total = torch.zeros(2, device=rig.a)
+    log = {"calls": 0, "total": total}
+    for calls in (1, 2):
+        model(total, log)
+        assert (total.tolist(), log["calls"], log["total"] is total) == ([calls] * 2, calls, True)
+
+
+def test_a_write_in_one_graph_gives_the_one_device_gradients(rig):
+    def body(m, x):
+        hidden = m.a(x)
+        return m.b(hidden).to(x.device) + hidden
+
+    torch.compiler.reset()
+    model, x = Pair(body, b=nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4))), rows()
+    fails_without_autoplace(model, split(rig), x.to(rig.a))
+    attached = placed(model, split(rig))
+    got, want = torch.compile(attached, backend="aot_eager", fullgraph=True)(x.to(rig.a)), model(x)
+    (got.sum() + want.sum().to(rig.a)).backward()
+    same((got, gradients(attached)), (want, gradients(model)))

@@ -3,14 +3,18 @@
 import contextlib
 import gc
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import checkpoint as torch_checkpoint
 from torch.utils.checkpoint import checkpoint
 
 import autoplace
+from autoplace._torch import autograd_api
 from tests import tiny
 from tests.bodies import Layer, Pair, check, placed, rows, split
 from tests.rig import gradients, on, same, scatter
@@ -236,3 +240,43 @@ def test_kept_copies_go_with_the_graph_and_need_no_garbage_collector(rig, reentr
         assert rig.used(rig.b) == before
     finally:
         gc.enable()
+
+
+def saved_in_one_region(rig, runs):
+    """The autograd nodes of two tensors that one non-reentrant region saved."""
+
+    def region(m, h):
+        runs.append(threading.current_thread())
+        if len(runs) == 2:
+            time.sleep(0.2)  # the other thread comes for its tensor now
+        return h.sin(), m.b(h).cos()
+
+    model = placed(Pair(lambda m, x: checkpoint(region, m, m.a(x), use_reentrant=False)), split(rig), outputs="stay")
+    return [result.grad_fn for result in model(rows().to(rig.a))]
+
+
+def test_a_region_that_two_backward_threads_ask_for_is_recomputed_once(rig, monkeypatch):
+    """Each device's thread asks, as part of one backward pass."""
+    runs = []
+    nodes = saved_in_one_region(rig, runs)
+    monkeypatch.setattr(autograd_api, "backward_pass", lambda: 7)
+    monkeypatch.setattr(torch._C, "_current_graph_task_id", lambda: 7)
+    with ThreadPoolExecutor(2) as pool:
+        saved = list(pool.map(lambda node: node._saved_self, nodes))
+    assert len(runs) == 2
+    assert [tensor.device for tensor in saved] == [rig.a, rig.b]
+
+
+def test_a_thread_that_comes_late_does_not_check_what_the_first_has_used(rig, monkeypatch):
+    runs, frames = [], []
+    check_tensors = torch_checkpoint._CheckpointFrame.check_recomputed_tensors_match
+    monkeypatch.setattr(
+        torch_checkpoint._CheckpointFrame,
+        "check_recomputed_tensors_match",
+        lambda frame, backward_pass: (frames.append(frame), check_tensors(frame, backward_pass)),
+    )
+    first, _ = saved_in_one_region(rig, runs)
+    monkeypatch.setattr(torch._C, "_current_graph_task_id", lambda: 7)
+    assert first._saved_self.device == rig.a
+    frames[0].check_recomputed_tensors_match(7)  # as the second thread does, after its turn
+    assert len(frames) == 1

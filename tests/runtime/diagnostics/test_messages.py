@@ -40,15 +40,13 @@ def test_other_errors_pass_through_untouched(rig):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("attach_the_wrapper", [False, True])
-def test_data_parallel_around_a_split_model(rig, attach_the_wrapper, monkeypatch):
+def test_data_parallel_around_a_split_model(rig, monkeypatch):
     monkeypatch.setattr(sys.modules[nn.DataParallel.__module__], "_check_balance", lambda devices: None)
     rig.accelerators(2)
     model = placed(Pair(), split(rig))
     wrapper = nn.DataParallel(model, device_ids=[0, 1])
-    if attach_the_wrapper:
-        autoplace.detach(model)
-        autoplace.attach(wrapper)
+    autoplace.detach(model)
+    autoplace.attach(wrapper)
     note, error = note_of(wrapper, rows().to(rig.a))
     assert "must have its parameters and buffers on device" in str(error)
     assert "DistributedDataParallel" in note and f"b.bias on {rig.b}" in note

@@ -1,14 +1,12 @@
 """Reading, rebuilding and updating each kind of container that arguments and results come in."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import enum
 import functools
 import types
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +29,7 @@ class Kind(enum.Enum):
     OBJECT = enum.auto()  # looked into only in results
 
 
+_CONTAINERS = (Kind.TUPLE, Kind.LIST, Kind.MAPPING, Kind.RECORD)
 _ATOMS = (nn.Module, torch.Size, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, BaseException)
 
 
@@ -55,7 +54,7 @@ def _kind_of(cls: type) -> Kind:
 kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=1024)(_kind_of)
 
 
-def is_plain_data(value: Any, kind: Kind) -> bool:
+def is_plain_data(value: Any, kind: Kind, kind_of: Callable[[type], Kind] = kind_of) -> bool:
     """Whether it is a long sequence of such things as token ids, which is slow to walk item by item."""
     return (
         kind in (Kind.LIST, Kind.TUPLE) and len(value) > 32 and set(map(kind_of, set(map(type, value)))) == {Kind.ATOM}
@@ -132,3 +131,20 @@ def _assign(container: Any, kind: Kind, changes: Items) -> None:
             container[key] = item
         else:
             object.__setattr__(container, key, item)
+
+
+def leaves(value: Any, skip_keys: frozenset[str] = frozenset()) -> Iterator[Any]:
+    """Whatever is not a container, in order."""
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        kind = kind_of(type(value))
+        if kind not in _CONTAINERS:
+            yield value
+        elif id(value) not in seen and not is_plain_data(value, kind):
+            seen.add(id(value))
+            pending += [item for key, item in reversed(items_of(value, kind).items()) if key not in skip_keys]
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

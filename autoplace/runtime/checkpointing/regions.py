@@ -1,0 +1,85 @@
+"""What a checkpointed region saves during its forward pass: random states, and copies of tensors."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoplace.devices import is_accelerator, random_state, set_random_state
+from autoplace.runtime import transfer
+from autoplace.runtime.arguments.cached_copy import CachedCopy
+
+
+class Region:
+    def __init__(self, random_states: dict[torch.device, torch.Tensor] | None) -> None:
+        self._random_states = random_states  # None if the user turned replaying off
+        self._kept: dict[object, CachedCopy] = {}
+
+    def rewind_generators(self, undo: contextlib.ExitStack) -> None:
+        for device, state in (self._random_states or {}).items():
+            undo.callback(set_random_state, device, random_state(device))
+            set_random_state(device, state)
+
+    def will_use(self, device: torch.device) -> None:
+        if self._random_states is not None and device not in self._random_states and is_accelerator(device):
+            self._random_states[device] = random_state(device)
+
+    def keep(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        """Hold a copy for the recomputation, for as long as its source lives."""
+        self.will_use(copy.device)
+        if (view := _view(source)) is not None:
+            kept, key = self._kept, (view, copy.device)
+            kept[key] = CachedCopy(source, copy.detach(), lambda _: kept.pop(key, None))
+
+    def reuse(self, source: torch.Tensor, device: torch.device) -> torch.Tensor | None:
+        """Looks a source up by its memory, because a reentrant recomputation gets detached arguments."""
+        view = _view(source)
+        cached = self._kept.get((view, device))
+        original = None if cached is None else cached.source()
+        if cached is None or original is None or _view(original) != view or not cached.holds_value_of(source):
+            return None
+        return _Reuse.apply(source, [cached.copy])  # type: ignore[no-any-return]
+
+    def __del__(self) -> None:
+        self._kept.clear()  # its entries refer back to it
+
+
+class OpenRegions:
+    """The regions that a call is inside, and the one that it recomputes."""
+
+    def __init__(self, replaying: Region | None) -> None:
+        self.replaying = replaying
+        self.open: list[Region] = []
+        self.mark: object = None  # `region_mark()` when they were found
+
+    def update(self, mark: object, regions: list[Region]) -> None:
+        self.mark, self.open = mark, regions
+
+    def will_use(self, device: object) -> None:
+        """Code that may draw random numbers is about to run there."""
+        if isinstance(device, (str, int)) or (isinstance(device, torch.device) and device.index is None):
+            device = None if str(device) == "cpu" else torch.empty(0, device=device).device
+        for region in self.open if isinstance(device, torch.device) else ():
+            region.will_use(device)  # type: ignore[arg-type]
+
+
+def _view(tensor: torch.Tensor) -> object:
+    """What identifies the values of an ordinary tensor while it lives."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    flags = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), flags
+
+
+class _Reuse(torch.autograd.Function):
+    """`source.to(device)`, when the result is already there."""
+
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, copy: list[torch.Tensor]) -> torch.Tensor:
+        ctx.device = source.device
+        return copy[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return transfer.send(gradient, ctx.device), None

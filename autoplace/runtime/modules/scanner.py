@@ -1,0 +1,100 @@
+"""Walks a model, and fills in a `ModuleScan` for each module."""
+
+import inspect
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from autoplace._torch import module_api
+from autoplace.components import join
+from autoplace.interop.hooks import execution_device
+from autoplace.interop.libraries import declared_skip_keys, is_library_class
+from autoplace.runtime.modules.scan import ModuleScan, choose_home, compute_devices
+from autoplace.runtime.modules.state import ModuleState, state_of
+from autoplace.runtime.options import Options
+
+# These leave their fused path under any function mode, and that changes what they give for padded positions.
+_FUSED_FORWARDS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
+
+
+class Scanned(NamedTuple):
+    module: nn.Module
+    parent: nn.Module | None
+    path: str
+    options: Options
+    scan: ModuleScan
+    fetched_to: torch.device | None  # what its descendants inherit
+
+
+def scan_tree(state: ModuleState) -> list[Scanned]:
+    """A module and its descendants, parents first."""
+    module = state.module()
+    assert module is not None
+    top = _begin(module, None, state.path, state.options, state.scan.skip_keys | state.options.skip_keys, None)
+    found, pending = {id(module): top}, [(top, iter(module_api.children(module)))]
+    while pending:
+        parent, children = pending[-1]
+        for name, child in children:
+            if id(child) not in found:
+                own, path = state_of(child), join(parent.path, name)
+                options = own.options if own and own.root else parent.options  # attached in its own right
+                skip_keys = parent.scan.skip_keys if options is parent.options else options.skip_keys
+                found[id(child)] = _begin(child, parent.module, path, options, skip_keys, parent.fetched_to)
+                pending.append((found[id(child)], iter(module_api.children(child))))
+                break
+        else:
+            pending.pop()
+            _finish(parent, [found[id(child)].scan for _, child in module_api.children(parent.module)])
+    return list(found.values())
+
+
+def take_snapshot(tree: list[Scanned]) -> None:
+    modules = [each.module for each in tree]
+    tree[0].scan.snapshot = list(map(weakref.ref, modules)), module_api.layout(modules)
+
+
+def _begin(
+    module: nn.Module,
+    parent: nn.Module | None,
+    path: str,
+    options: Options,
+    skip_keys: frozenset[str],
+    fetched_to: torch.device | None,
+) -> Scanned:
+    scan = ModuleScan(skip_keys, fetched_to, holds_user_code=not is_library_class(type(module)))
+    scan.holds_reader_of_lengths = scan.holds_user_code and _takes_several_arguments(type(module))
+    if declared := declared_skip_keys(module):
+        scan.skip_keys |= declared
+    if offloaded := execution_device(module):
+        scan.fetched_to = offloaded[0]
+        fetched_to = scan.fetched_to if offloaded[1] else fetched_to
+    return Scanned(module, parent, path, options, scan, fetched_to)
+
+
+def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
+    module, scan = scanned.module, scanned.scan
+    own = compute_devices(module, scan.fetched_to)
+    scan.devices = frozenset(own).union(*(child.devices for child in children))
+    scan.home = choose_home(own, scan.devices)
+    scan.holds_user_code |= any(child.holds_user_code for child in children)
+    scan.holds_reader_of_lengths |= any(child.holds_reader_of_lengths for child in children)
+    is_fused = len(scan.devices) <= 1 and getattr(type(module), "forward", None) in _FUSED_FORWARDS
+    scan.unwatchable = is_fused or module_api.is_compiled(module)
+    if scan.home is None or scan.fetched_to or scanned.options.hooks != "all":
+        return
+    for index, store in enumerate(module_api.stores(module)):
+        for key, weight in store.items():
+            if weight is not None and not weight.is_meta:
+                scan.sample_weight = weakref.ref(module), index, key
+                scan.own_store, scan.own_key = store if isinstance(store, dict) else None, key  # TorchScript's is none
+                return
+    scan.sample_weight = next((child.sample_weight for child in children if child.sample_weight), None)
+
+
+def _takes_several_arguments(kind: type) -> bool:
+    """A layer of one argument, such as a quantised linear layer, is never handed lengths beside its input."""
+    code = getattr(getattr(kind, "forward", None), "__code__", None)
+    takes_any = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return code is None or code.co_argcount + code.co_kwonlyargcount > 2 or bool(code.co_flags & takes_any)

@@ -1,0 +1,26 @@
+"""Every copy that the runtime makes between devices."""
+
+import torch
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device)
+
+
+def send_versioned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy whose version counter shows writes, even in inference mode."""
+    if not torch.is_inference_mode_enabled():
+        return tensor.to(device)
+    with torch.inference_mode(False), torch.no_grad():
+        return tensor.to(device)
+
+
+def overwrite(target: torch.Tensor, copy: torch.Tensor) -> None:
+    """Give `target` the values and the shape of its copy."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not (target.is_leaf and target.requires_grad)):
+        if copy.shape == target.shape:
+            target.copy_(copy)
+        elif copy.numel() == target.numel() and target.is_contiguous():  # such as `unsqueeze_`
+            target.as_strided_(copy.shape, target.view(copy.shape).stride()).copy_(copy)
+        else:
+            target.set_(copy.to(target.device))  # type: ignore[call-overload]
