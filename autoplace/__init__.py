@@ -4,7 +4,7 @@ from autoplace.devices import local_device
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.planning import Plan, plan
 from autoplace.runtime.attach import attach, detach
-from autoplace.runtime.diagnostics.tracing import trace
+from autoplace.runtime.diagnostics.trace import trace
 from autoplace.runtime.repair.mode import repair
 
 __all__ = ["DoesNotFitError", "PlacementError", "Plan", "attach", "detach", "local_device", "plan", "repair", "trace"]

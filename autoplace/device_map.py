@@ -2,7 +2,7 @@
 
 import abc
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -29,6 +29,10 @@ class MapSource(abc.ABC):
 
         Raises PlacementError if they are not what was planned for.
         """
+
+    @abc.abstractmethod
+    def _streamed_for(self, components: Mapping[str, nn.Module]) -> list[str]:
+        """The names that the streamed modules have in these components."""
 
 
 def read_map(components: Mapping[str, nn.Module], given: object) -> dict[str, DeviceMap]:
@@ -117,10 +121,14 @@ def _check_keys(components: Mapping[str, nn.Module], device_map: DeviceMap) -> N
     known |= {_unwrapped(name) for name in known}
     for key in device_map:
         if key not in known:
-            longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))
-            nearest = longer or difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else "Use the names from model.named_modules()."
+            hint = no_such_name(key, known)
             raise PlacementError(f"The device map names {key!r}, but the model has no such module or weight. {hint}")
+
+
+def no_such_name(key: str, known: Collection[str]) -> str:
+    longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))
+    nearest = longer or difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]!r}?" if nearest else "Use the names from model.named_modules()."
 
 
 def _check_parameters(components: Mapping[str, nn.Module], device_map: DeviceMap) -> DeviceMap:
@@ -146,3 +154,16 @@ def _check_parameters(components: Mapping[str, nn.Module], device_map: DeviceMap
             "Add them or a module that holds them, or add the key '' for everything else."
         )
     return through_ties
+
+
+def shortest_map(places: Mapping[str, Value], keep_components: bool) -> dict[str, Value]:
+    """The same placement with the fewest keys that do not overlap."""
+    below: dict[str, set[Value]] = {}
+    for path, place in places.items():
+        for key in ancestors(path):
+            below.setdefault(key, set()).add(place)
+
+    def highest(path: str) -> str:
+        return [key for key in ancestors(path) if len(below[key]) == 1 and (key or not keep_components)][-1]
+
+    return {highest(path): place for path, place in places.items()}

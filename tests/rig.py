@@ -116,11 +116,11 @@ class Seen:
 class SimulatedRig(Rig):
     def __init__(self, simulation):
         super().__init__("sim")
-        self._simulation = simulation
+        self.simulation = simulation
 
     @contextlib.contextmanager
     def _count(self):
-        sim = self._simulation
+        sim = self.simulation
         copies, syncs, async_to_host = len(sim.copies), sim.syncs, sim.async_to_host
         yield lambda: Counts(sim.copies[copies:], sim.syncs - syncs, sim.async_to_host - async_to_host)
 

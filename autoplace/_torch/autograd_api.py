@@ -44,3 +44,8 @@ def replace_backward(context: Any, backward: Callable[..., Any]) -> None:
 
 def own_backward(context: Any, *gradients: Any) -> Any:
     return type(context).apply(context, *gradients)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """A pass that fails drops the callback without calling it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, GeneratorType
@@ -15,6 +16,9 @@ from autoplace._torch.support import find
 
 _saved_tensor_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 _nodes_made = find("torch._C._autograd:_get_sequence_nr")
+_hooks_are_allowed = find("torch._C._autograd:_saved_tensors_hooks_is_enabled")
+_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
+_dispatch_mode_at = find("torch._C:_get_dispatch_stack_at")
 _CHECKPOINTING = vars(torch_checkpoint)
 
 
@@ -95,3 +99,23 @@ def running_checkpoints(frames: Iterable[FrameType]) -> Iterator[Checkpoint]:
                 for held in steps.gi_frame.f_locals.values():
                     if "recompute_fn" in getattr(held, "__dict__", ()):
                         yield Checkpoint(held, "recompute_fn")
+
+
+def may_hook_saved_tensors() -> bool:
+    """Not if a checkpoint or the user has hooks of their own, which ours would hide, nor under `torch.func.grad`."""
+    return _saved_tensor_hooks(True) is None and bool(_hooks_are_allowed())
+
+
+@contextlib.contextmanager
+def unseen_by_selective_checkpoints() -> Iterator[None]:
+    """They count operators, and expect as many in a recomputation."""
+    modes = []
+    try:
+        while (count := _dispatch_modes()) and type(_dispatch_mode_at(count - 1)).__module__ == _CHECKPOINTING[
+            "__name__"
+        ]:
+            modes.append(torch._C._pop_torch_dispatch_stack(None))
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_dispatch_stack(mode)

@@ -17,6 +17,7 @@ from autoplace._torch.support import find
 CALL = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
 APPLY = "_apply"
+LOAD = "_load_from_state_dict"
 REPLICATE = "_replicate_for_data_parallel"
 
 Store = dict[str, Any]

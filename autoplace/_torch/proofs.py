@@ -131,6 +131,17 @@ def _checkpoints_can_be_wrapped() -> bool:
     return all(_recomputation_can_be_wrapped(form, preserve) for form in (False, True) for preserve in (False, True))
 
 
+def _backward_can_be_followed() -> bool:
+    tensor, seen = _ones(requires_grad=True), list[object]()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
+        hooked = checkpoint_api.may_hook_saved_tensors()
+    result = tensor.sum()
+    result.register_hook(lambda _: autograd_api.at_end_of_backward(lambda: seen.append(tensor.grad is not None)))
+    result.register_hook(lambda _: seen.append(autograd_api.backward_pass() != -1))
+    result.backward()
+    return seen == [True, True] and not hooked and checkpoint_api.may_hook_saved_tensors()
+
+
 def _steps_can_run_on_fakes() -> bool:
     nodes: dict[object, int | None] = {}
 
@@ -159,7 +170,8 @@ CUSTOM_FUNCTIONS = Feature(
 CHECKPOINTING = Feature(
     "Gradient checkpointing of an attached model", _checkpoints_can_be_wrapped, "Or turn checkpointing off."
 )
+STREAMING = Feature("Streaming", _backward_can_be_followed, "Or attach without stream.")
 PLANNING = Feature("plan", _trees_can_be_read)
 EXAMPLES = Feature("plan with an example", _steps_can_run_on_fakes, "Or plan without example.")
 
-FEATURES = (ATTACHING, MAPS, REPAIR, CUSTOM_FUNCTIONS, CHECKPOINTING, PLANNING, EXAMPLES)
+FEATURES = (ATTACHING, MAPS, REPAIR, CUSTOM_FUNCTIONS, CHECKPOINTING, STREAMING, PLANNING, EXAMPLES)

@@ -70,6 +70,8 @@ def parser() -> argparse.ArgumentParser:
         help="each device's budget, as 32GiB,32GiB or 0=24GB,2=90%%,cpu=64GiB (default: this machine's free memory)",
     )
     add("--cpu", action="append", default=[], metavar="NAME", help="compute this component on the CPU; repeatable")
+    add("--stream", action="store_true", help="let frozen blocks wait on the host, as few as will do")
+    add("--speeds", type=_speeds, metavar="GB,TFLOPS", help="of the link and the device, as 24,150 (default: measured)")
     add("--no-split", action="append", metavar="CLASS", help="keep modules of this class whole; repeatable")
 
     add = plan.add_argument_group("training").add_argument
@@ -112,6 +114,12 @@ def _memory(text: str) -> dict[torch.device, int]:
     except PlacementError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return budgets
+
+
+def _speeds(text: str) -> dict[str, float]:
+    if not (match := re.fullmatch(r"(\d+\.?\d*), *(\d+\.?\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the link's GB/s and the device's TFLOPS, such as 24,150")
+    return {"link": float(match[1]) * 1e9, "flops": float(match[2]) * 1e12}
 
 
 def _dtype(text: str, known: dict[str, torch.dtype] = _DTYPES) -> torch.dtype:

@@ -39,6 +39,17 @@ def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]
     for reentrant, form in ((False, "checkpointed"), (True, "reentrant checkpointed")):
         yield f"{form} step on {over} equals one device", functools.partial(_equals_one_device, split, reentrant)
         yield f"{form} step on {over} replays dropout", functools.partial(_replays_dropout, split, reentrant)
+    for device in devices:
+        for reentrant, form in ((None, "step"), (False, "checkpointed step")):  # type: ignore[assignment]
+            yield f"{form} streamed to {device} equals the resident one", functools.partial(_streams, device, reentrant)
+
+
+def _streams(device: torch.device, reentrant: bool | None) -> str:
+    models = [_model([device] * 4, 0.5, reentrant) for _ in range(2)]
+    for model in models:
+        for block in model.blocks:
+            block[1].requires_grad_(False)  # type: ignore[index]
+    return _compare(_step(attach(models[0], device, stream=True), device), _step(models[1].to(device), device))
 
 
 def _equals_one_device(split: list[torch.device], reentrant: bool) -> str:

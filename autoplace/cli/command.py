@@ -68,7 +68,9 @@ def _check(options: argparse.Namespace) -> None:
 
 def _plan(options: argparse.Namespace) -> Plan:
     optimizer = "adamw" if options.optimizer is None else options.optimizer
-    settings = checked_settings(options.train, options.lora_rank, optimizer, options.assume_dtype)
+    settings = checked_settings(
+        options.train, options.lora_rank, optimizer, options.assume_dtype, options.stream, options.speeds
+    )
     source = configs.Source(options.model, options.revision, options.trust_remote_code, options.dtype)
     components, notes = configs.build(source)
     trained = denoisers(components) or list(components)

@@ -1,6 +1,7 @@
 """The hooks with which accelerate and diffusers move a module's inputs, or fetch its weights as it runs."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,3 +79,16 @@ def offloaded_weights(model: nn.Module) -> set[int]:
             found.update(map(id, module.parameters(recurse=offloaded[1])))
             found.update(map(id, module.buffers(recurse=offloaded[1])))
     return found
+
+
+def take_over_weights(model: nn.Module) -> None:
+    """Put the weights that accelerate offloaded back into their modules, on the host."""
+    for module in model.modules():
+        for hook in accelerate_hooks(module):
+            if getattr(hook, "offload", False) is True:
+                put = sys.modules["accelerate.utils"].set_module_tensor_to_device
+                recurse = bool(hook.place_submodules)
+                for name, weight in [*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)]:
+                    if weight.is_meta:
+                        put(module, name, "cpu", value=hook.weights_map[name])
+                hook.offload, hook.weights_map = False, None

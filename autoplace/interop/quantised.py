@@ -1,13 +1,15 @@
 """Quantised weights and adapters: what they take up, and what they keep where `Module.to` does not look."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autoplace._torch import tensor_api
+from autoplace._torch import module_api, tensor_api
+from autoplace.containers import Kind, kind_of
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -45,12 +47,12 @@ def is_float8(dtype: torch.dtype) -> bool:
 
 def adapter_tensors(model: nn.Module) -> set[int]:
     """The ids of the tensors that peft added."""
-    found: set[int] = set()
-    for module in model.modules():
-        for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(adapter := getattr(module, name, None), nn.Module):
-                found.update(map(id, [*adapter.parameters(), *adapter.buffers()]))
-    return found
+    return {key for module in model.modules() for key in adapters_of(module)}
+
+
+def adapters_of(layer: nn.Module) -> list[int]:
+    adapters = [getattr(layer, name, None) for name in getattr(type(layer), "adapter_layer_names", ())]
+    return [id(x) for each in adapters if isinstance(each, nn.Module) for x in (*each.parameters(), *each.buffers())]
 
 
 # bitsandbytes packs a weight when it first moves to a device. Both kinds are counted as they will be then.
@@ -88,3 +90,27 @@ def bring_scales(module: nn.Module) -> None:
             attributes["CB"] = weight.data if weight.dtype == data.dtype else data.to(weight.device)
         if attributes.get("SCB") is not None:
             attributes["SCB"] = attributes["SCB"].to(weight.device)
+
+
+def hides_weight(layer: nn.Module) -> bool:
+    """Whether its backward gets the weight through a plain attribute, which autograd's hooks do not see."""
+    weight = module_api.weight_at(layer, 0, "weight")
+    return _is_4bit(weight) or _is_int8(weight)
+
+
+def with_tensors(value: Any, convert: Callable[[Tensor], Tensor], depth: int = 3) -> Any:
+    """A frozen twin of a weight, or of a quantiser's state, with every plain tensor in it converted."""
+    if type(value) is Tensor:
+        return convert(value)
+    if type(value) is nn.Parameter:
+        twin: Any = nn.Parameter(convert(value), requires_grad=False)
+    elif isinstance(value, Tensor) and tensor_api.inner_tensors(value) is not None:
+        return tensor_api.with_inner_tensors(value, lambda inner: with_tensors(inner, convert))
+    elif isinstance(value, Tensor):
+        twin = tensor_api.as_subclass_of(value, convert(value))
+    elif depth and kind_of(type(value)) in (Kind.OBJECT, Kind.RECORD) and not callable(value):
+        twin = copy.copy(value)
+    else:
+        return value
+    vars(twin).update({name: with_tensors(item, convert, depth - 1) for name, item in vars(value).items()})
+    return twin

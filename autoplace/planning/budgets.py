@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 import torch
 
-from autoplace.devices import CPU, accelerator_type, device_count, existing_device, parse_device, rank_variable
+from autoplace import host_memory
+from autoplace.devices import (
+    CPU,
+    accelerator_type,
+    accelerators,
+    device_count,
+    existing_device,
+    parse_device,
+    rank_variable,
+)
 from autoplace.errors import PlacementError
 from autoplace.sizes import NUMBER, parse_size
 
@@ -44,6 +53,15 @@ def read_budgets(max_memory: object, held: Mapping[torch.device, int]) -> dict[t
     if len(kinds := {device.type for device in budgets} - {"cpu"}) > 1:
         raise PlacementError(f"max_memory mixes {' and '.join(sorted(kinds))} devices. Plan for one kind.")
     return budgets
+
+
+def host_budget(budgets: Mapping[torch.device, Budget], held: int) -> Budget | None:
+    """This process's share of the host's memory, unless the plan is for another machine."""
+    if not set(budgets) <= {CPU, *accelerators()}:
+        return None
+    free, total = free_and_total(CPU)
+    ranks, reserve = max(rank_variable("LOCAL_WORLD_SIZE", default=1), 1), int(total * RESERVE)
+    return Budget(max(min(free // ranks + held, total // ranks) - reserve // ranks, 0), reserve // ranks)
 
 
 def plannable_device(name: object) -> torch.device:
@@ -110,10 +128,7 @@ def _measure(device: torch.device, held: int) -> Budget:
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
     if device == CPU:
-        import psutil  # slow to import
-
-        host = psutil.virtual_memory()
-        return host.available, host.total
+        return host_memory.free_bytes(), host_memory.total_bytes()
     try:
         free, total = torch.accelerator.get_memory_info(device.index)
         cached = torch.accelerator.memory_reserved(device.index) - torch.accelerator.memory_allocated(device.index)

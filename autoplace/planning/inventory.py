@@ -65,6 +65,8 @@ class Resident(NamedTuple):
     optimizer: int
     workspace: int
     trainable: int  # a count of parameters
+    frozen: int  # the part of `weights` that could stream
+    is_cast: bool
 
 
 class Inventory:
@@ -93,7 +95,11 @@ class Inventory:
         adapters = [self.weights[key] for key in tensors if key in self.present_adapters] + added
         trained = [weight for weight in weights if weight.trainable]
         state = [self.settings.optimizer_bytes(weight.shape.numel(), weight.dtype.itemsize) for weight in trained]
+        parameters = {id(tensor) for tensor in unit.tensors if isinstance(tensor, nn.Parameter)} - self.present_adapters
+        frozen = [self.weights[key] for key in tensors if key in parameters and not self.weights[key].trainable]
         return Resident(
+            frozen=sum(weight.nbytes for weight in frozen),
+            is_cast=any(weight.form is Form.CAST for weight in frozen),
             weights=sum(weight.nbytes for weight in weights),
             adapters=sum(weight.nbytes for weight in adapters),
             gradients=sum(weight.shape.numel() * weight.dtype.itemsize for weight in trained),

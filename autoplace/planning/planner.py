@@ -21,6 +21,8 @@ def plan(
     assume_dtype: torch.dtype | None = None,
     no_split: Iterable[str | type] | None = None,
     fixed: Mapping[str, DeviceLike] | None = None,
+    stream: bool = False,
+    speeds: Mapping[str, float] | None = None,
 ) -> Plan:
     """Choose the contiguous cuts that leave the fullest device as empty as it can be.
 
@@ -38,10 +40,13 @@ def plan(
         assume_dtype: Plan for frozen weights stored in this type.
         no_split: The classes, or class names, whose modules stay on one device.
         fixed: Devices for some components or modules, such as `{"text_encoder": "cpu"}`.
+        stream: Let as few frozen blocks as will do wait on the host. A `"cpu"` budget then limits those.
+        speeds: For the estimate of streaming's slowdown, as in `{"link": 24e9, "flops": 150e12}`. By default they are
+            measured, if the device is here.
     """
     # The solver would double the time of `import autoplace`.
     from autoplace.planning.solve.problem import Problem
     from autoplace.planning.solve.solver import best_plan
 
-    settings = checked_settings(train, lora_rank, optimizer, assume_dtype)
+    settings = checked_settings(train, lora_rank, optimizer, assume_dtype, stream, speeds)
     return best_plan(Problem(model, max_memory, example, no_split, fixed), settings)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,18 @@ from autoplace.errors import PlacementError
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "adamw8bit": "8-bit AdamW", "adam8bit": "8-bit Adam", "sgd": "SGD"}
 
 
+class Speeds(NamedTuple):
+    link: float  # bytes a second from the host
+    flops: float
+
+
 class Settings(NamedTuple):
     train: bool
     lora_rank: int | None
     optimizer: str | float
     assume_dtype: torch.dtype | None
+    stream: bool = False
+    speeds: Speeds | None = None
     checkpointing: bool = False  # turn it on, whatever the model says
 
     def describe(self) -> str:
@@ -42,7 +50,16 @@ class Settings(NamedTuple):
         return 2 * count * itemsize, count * itemsize
 
 
-def checked_settings(train: object, lora_rank: object, optimizer: object, assume_dtype: object) -> Settings:
+def checked_settings(
+    train: object,
+    lora_rank: object,
+    optimizer: object,
+    assume_dtype: object,
+    stream: object = False,
+    speeds: object = None,
+) -> Settings:
+    if not isinstance(stream, bool):
+        raise PlacementError(f"stream={stream!r} is not True or False. To name the modules, give them to attach.")
     if not isinstance(train, bool):
         raise PlacementError(f"train={train!r} is not True or False. Freeze what should not be trained instead.")
     if lora_rank is not None and not (_is_number(lora_rank) and isinstance(lora_rank, int) and 0 < lora_rank < 2**20):
@@ -55,7 +72,19 @@ def checked_settings(train: object, lora_rank: object, optimizer: object, assume
             f"assume_dtype={assume_dtype!r} is not a type for weights. "
             "Give one such as torch.bfloat16, torch.float8_e4m3fn or torch.int8."
         )
-    return Settings(train, lora_rank, _optimizer(optimizer), assume_dtype)
+    return Settings(train, lora_rank, _optimizer(optimizer), assume_dtype, stream, _speeds(speeds))
+
+
+def _speeds(given: object) -> Speeds | None:
+    if given is None:
+        return None
+    is_whole = isinstance(given, Mapping) and set(given) == set(Speeds._fields)
+    if isinstance(given, Mapping) and is_whole and all(_is_number(x) and 0 < x < math.inf for x in given.values()):
+        return Speeds(**given)
+    raise PlacementError(
+        f"speeds={given!r} is not understood. Give the bytes and the FLOPs of a second, "
+        "as in {'link': 24e9, 'flops': 150e12}."
+    )
 
 
 def _optimizer(given: object) -> str | float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from autoplace._torch import module_api
+from autoplace.blocks import find_blocks, is_callable, is_one_of
 from autoplace.components import join
 from autoplace.errors import PlacementError
 from autoplace.interop.quantised import own_tensors
@@ -16,6 +17,7 @@ class Unit(NamedTuple):
     path: str  # starts with the component's name
     module: nn.Module | None  # None for a tensor that a module keeps beside its blocks
     tensors: list[Tensor]
+    is_block: bool = False
 
 
 def find_units(components: Mapping[str, nn.Module], no_split: object) -> list[Unit]:
@@ -23,7 +25,7 @@ def find_units(components: Mapping[str, nn.Module], no_split: object) -> list[Un
     classes = _class_names(no_split, components)
     units: list[Unit] = []
     for name, model in components.items():
-        units += _walk(name, name, model, _blocks(model, classes))
+        units += _walk(name, name, model, find_blocks(model, classes))
     for unit in units:
         if any(map(nn.parameter.is_lazy, unit.tensors)):
             raise PlacementError(f"{unit.path or 'The model'} is lazy and has no size yet. Call the model once first.")
@@ -56,46 +58,12 @@ def _class_names(no_split: object, components: Mapping[str, nn.Module]) -> set[s
     names = {entry.__name__ if isinstance(entry, type) else str(entry) for entry in given}
     present = {type(module) for model in components.values() for module in model.modules()}
     # Lists such as `_no_split_modules` also name classes of sibling models, so one match is enough.
-    if names and not any(_is_one_of(kind, names) for kind in present):
+    if names and not any(is_one_of(kind, names) for kind in present):
         raise PlacementError(
             f"no_split names {', '.join(sorted(names))}, but the model has no module of such a class. "
             f"Its classes are: {', '.join(sorted({kind.__name__ for kind in present}))}."
         )
     return names
-
-
-def _is_one_of(kind: type, names: set[str]) -> bool:
-    return any(base.__name__ in names for base in kind.__mro__)
-
-
-def _blocks(model: nn.Module, classes: set[str] | None) -> set[nn.Module]:
-    if classes is not None:
-        return {module for module in model.modules() if _is_one_of(type(module), classes)}
-    declared = set(getattr(model, "_no_split_modules", None) or ())
-    if declared and (blocks := _blocks(model, declared)):
-        return blocks
-    members = _repeated_members(model)
-    others = (child for child in model.children() if child not in members)
-    return members.union(*(_blocks(child, None) for child in others))
-
-
-def _repeated_members(module: nn.Module) -> set[nn.Module]:
-    """The members of a list of blocks. Stages that hold longer lists of their own are opened instead."""
-    if not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
-        return set()
-    members = list(module.children())
-    kinds = [type(member) for member in members]
-    repeated = {kind for kind in set(kinds) if kinds.count(kind) > 1}
-    if isinstance(module, nn.ModuleList) and repeated:
-        repeated = set(kinds)
-    return {member for member in members if type(member) in repeated and not _is_stack(member)}
-
-
-def _is_stack(module: nn.Module) -> bool:
-    """A whole model, or a bare list of blocks that have parts."""
-    if getattr(module, "_no_split_modules", None) or isinstance(module, nn.ModuleList):
-        return True
-    return any(next(member.children(), None) is not None for member in _repeated_members(module))
 
 
 def _walk(component: str, path: str, module: nn.Module, blocks: set[nn.Module]) -> list[Unit]:
@@ -111,8 +79,4 @@ def _walk(component: str, path: str, module: nn.Module, blocks: set[nn.Module]) 
         if len(parts) != 1 or path == component or not is_callable(module):
             return parts
     tensors = [*module.parameters(), *module.buffers()]
-    return [Unit(component, path, module, tensors)] if tensors else []
-
-
-def is_callable(module: nn.Module | None) -> bool:
-    return module is not None and type(module).forward is not nn.Module.forward
+    return [Unit(component, path, module, tensors, module in blocks)] if tensors else []

@@ -9,7 +9,7 @@ from torch import nn
 
 from autoplace._torch import module_api, proofs
 from autoplace.components import components_of
-from autoplace.device_map import MapSource, named_weights, read_map
+from autoplace.device_map import MapSource, destinations, named_weights, read_map
 from autoplace.devices import DeviceLike
 from autoplace.interop import hf_device_map, hub_kernels
 from autoplace.interop import hooks as library_hooks
@@ -18,8 +18,11 @@ from autoplace.runtime import weights
 from autoplace.runtime.calls import hooks as module_hooks
 from autoplace.runtime.modules.state import ModuleState, Root, state_of
 from autoplace.runtime.options import Options, read_names, read_options
-from autoplace.runtime.overrides import methods as overrides
+from autoplace.runtime.overrides import entries
 from autoplace.runtime.overrides.kept_map import KeepsMap
+from autoplace.runtime.overrides.method import Method
+from autoplace.runtime.streaming import selection
+from autoplace.runtime.streaming import setup as streaming
 
 Model = TypeVar("Model")
 
@@ -33,6 +36,8 @@ def attach(
     methods: Iterable[str] = (),
     repair: Literal["auto", "always", "never"] = "auto",
     hooks: Literal["all", "boundaries"] = "all",
+    stream: bool | Iterable[str] = False,
+    pin: float = 0.4,
 ) -> Model:
     """Make tensors follow the weights of `model`, and return it. A second call replaces the first.
 
@@ -46,26 +51,41 @@ def attach(
         repair: When to repair operators whose tensors are on different devices. `"auto"` stops watching library
             modules on one device once they have run clean.
         hooks: `"boundaries"` hooks only where the device changes now, so it needs a new `attach` after a move.
+        stream: `True` keeps the frozen weights of every block on the host, and uploads them for each call. A list
+            names the modules. A `Plan` brings its own list.
+        pin: The share of the host's RAM that may be pinned for streaming.
 
     Raises:
         PlacementError: The model, the map or an option cannot be used. Nothing has changed.
     """
     components = components_of(model)
-    options = read_options(outputs, skip_keys, repair, hooks)
+    options = read_options(outputs, skip_keys, repair, hooks, pin)
     options.require_support()
     if device_map is not None:
         proofs.MAPS.require()
     extra_methods = read_names("methods", methods)
-    overrides.check_methods(list(components.values()), extra_methods)
+    entries.check_methods(list(components.values()), extra_methods)
     maps = {} if device_map is None else read_map(components, device_map)
+    planned = device_map._streamed_for(components) if isinstance(device_map, MapSource) and stream is False else []
+    if stream is not False or planned:
+        proofs.STREAMING.require()
+        maps = maps or {name: destinations(module, {}) for name, module in components.items()}
+    streamed = selection.select(components, maps, planned or stream, bool(planned))
     weights.check_loaded(components)
     devices = {weight.device for module in components.values() for _, weight in named_weights(module)}
     devices.update(device for part in maps.values() for device in part.values())
     check_links(devices | {options.outputs} if isinstance(options.outputs, torch.device) else devices)
-    weights.place([(components[name], part) for name, part in maps.items()])
+    if any(weight.is_meta for each in streamed for weight in each.module.parameters()):
+        for each in streamed:
+            library_hooks.take_over_weights(each.module)
+        streamed = selection.select(components, maps, [each.path for each in streamed], planned=True)
+    on_host = {id(weight) for each in streamed for weight in each.weights}
+    weights.place([(components[name], part) for name, part in maps.items()], on_host)
     for name, module in components.items():
         own_options = dataclasses.replace(options, device_map=maps.get(name), warned=set())
-        _attach_component(module, name, own_options, extra_methods)
+        _attach_component(
+            module, name, own_options, extra_methods, [each for each in streamed if each.component == name]
+        )
     return model
 
 
@@ -76,7 +96,9 @@ def detach(model: Model) -> Model:
     return model
 
 
-def _attach_component(model: nn.Module, name: str, options: Options, extra_methods: list[str]) -> None:
+def _attach_component(
+    model: nn.Module, name: str, options: Options, extra_methods: list[str], streamed: list[selection.Streamed]
+) -> None:
     modules = list(model.modules())
     if options.device_map is None:  # a part that was attached in its own right keeps its map and its options
         parts = [module for module in modules[1:] if (state := state_of(module)) and state.root]
@@ -85,16 +107,20 @@ def _attach_component(model: nn.Module, name: str, options: Options, extra_metho
     _remove(modules)
     set_aside = {module: removed for module in modules if (removed := library_hooks.set_aside(module))}
     root = Root(set_aside, vars(model).get(hf_device_map.ATTRIBUTE))
-    module_hooks.refresh(module_hooks.install(ModuleState(model, options, name, root)))
-    overrides.install(model, modules, extra_methods)
+    state = module_hooks.install(ModuleState(model, options, name, root))
+    streaming.make_blocks(streamed, options)
+    module_hooks.refresh(state)
+    entries.install(model, modules, extra_methods)
     if options.device_map is not None:
         KeepsMap.install(model, module_api.APPLY)
-        vars(model)[hf_device_map.ATTRIBUTE] = hf_device_map.describe(model)
+        vars(model)[hf_device_map.ATTRIBUTE] = hf_device_map.describe(model, {x.module: x.device for x in streamed})
+    if streamed:
+        streaming.pin(streaming.blocks_of(model), options.pin)
 
 
 def _remove(modules: list[nn.Module]) -> None:
     for module in modules:
-        overrides.Method.uninstall_all(module)
+        Method.uninstall_all(module)
         hub_kernels.unguard(module)
         state = state_of(module)
         if state is None:

@@ -4,10 +4,12 @@ import threading
 
 import torch
 
+from autoplace._torch import autograd_api
 from autoplace.devices import DeviceSwitch
 from autoplace.runtime.arguments.copy_cache import CopyCache
 from autoplace.runtime.checkpointing.regions import OpenRegions, Region
 from autoplace.runtime.modules.state import ModuleState
+from autoplace.runtime.streaming.schedule import Schedule
 
 
 class Scope:
@@ -36,6 +38,18 @@ class Call:
         self.regions = OpenRegions(replaying)
         self.copies = CopyCache(self.regions)
         self.at_operands = DeviceSwitch()  # in code that spans devices, the current device follows the tensors
+        self._schedules: list[Schedule] = []
+
+    def will_stream(self, schedule: Schedule, entry: str | None = None) -> None:
+        """`entry` names a call that is only beginning, and whose first block can be fetched now."""
+        if schedule not in self._schedules and autograd_api.backward_pass() == -1:
+            self._schedules.append(schedule)
+            schedule.begin_call(entry)
+
+    def close(self, result: object = None) -> None:
+        self.copies.clear()
+        for schedule in self._schedules:
+            schedule.end_call(result)
 
 
 class _Thread(threading.local):

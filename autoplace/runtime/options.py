@@ -18,6 +18,7 @@ class Options:
     skip_keys: frozenset[str]
     repair: str
     hooks: str
+    pin: float
     device_map: DeviceMap | None = None
     warned: set[str] = dataclasses.field(default_factory=set)
 
@@ -32,12 +33,15 @@ class Options:
         return new
 
 
-def read_options(outputs: object, skip_keys: object, repair: object, hooks: object) -> Options:
+def read_options(outputs: object, skip_keys: object, repair: object, hooks: object, pin: object) -> Options:
+    if isinstance(pin, bool) or not isinstance(pin, (int, float)) or not 0 <= pin <= 1:
+        raise PlacementError(f"pin={pin!r} is not a share of RAM. Give a number from 0 to 1, such as 0.4.")
     return Options(
         outputs=_read_outputs(outputs),
         skip_keys=frozenset(read_names("skip_keys", skip_keys)),
         repair=_read_choice("repair", repair, ("auto", "always", "never")),
         hooks=_read_choice("hooks", hooks, ("all", "boundaries")),
+        pin=pin,
     )
 
 

@@ -1,6 +1,6 @@
 """Puts weights where a map says: all of them, or none."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.device_map import DeviceMap, destinations, named_weights
+from autoplace.devices import CPU
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.interop.hooks import offloaded_weights
 from autoplace.interop.quantised import bring_scales
@@ -33,8 +34,10 @@ def check_loaded(components: Mapping[str, nn.Module]) -> None:
             )
 
 
-def place(models: list[tuple[nn.Module, DeviceMap]]) -> None:
-    steps = [step for model, device_map in models for step in _steps(model, device_map)]
+def place(models: list[tuple[nn.Module, DeviceMap]], streamed: Collection[int] = ()) -> None:
+    """The weights whose ids are in `streamed` go to the host, whatever the map says."""
+    steps = [step for model, device_map in models for step in _steps(model, device_map, streamed)]
+    steps.sort(key=lambda step: set(step[1].values()) != {CPU})  # make room first
     ties = _ties([module for model, _ in models for module in model.modules()]) if steps else []
     way_back: list[_Step] = []
     try:
@@ -59,8 +62,9 @@ def place(models: list[tuple[nn.Module, DeviceMap]]) -> None:
                 store[key] = first_store[first_key]
 
 
-def _steps(model: nn.Module, device_map: DeviceMap) -> list[_Step]:
+def _steps(model: nn.Module, device_map: DeviceMap, streamed: Collection[int]) -> list[_Step]:
     wanted, offloaded = destinations(model, device_map), offloaded_weights(model)
+    wanted |= {name: CPU for name, weight in named_weights(model) if id(weight) in streamed} if streamed else {}
     steps = []
     for path, module in model.named_modules():
         own = {key: weight for key, weight in _own_weights(module).items() if id(weight) not in offloaded}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from autoplace.testing import _torch_private as private
 from autoplace.testing._machine import HOST, KIND, machine
 from autoplace.testing._memory import adopt, host_view
 
-_PINNED = "sim_pinned"
+_pinned: dict[int, int] = {}  # by address, since a tensor over part of a pinned block is pinned too
 _to_copy = private.operator("_to_copy")
 
 
@@ -18,6 +19,7 @@ def copy_(target: torch.Tensor, source: torch.Tensor | complex, non_blocking: bo
     if not isinstance(source, torch.Tensor):  # the dispatcher unwraps a number that torch had wrapped
         host_view(target).fill_(source)
         return target
+    _await_download(source)
     _off_device(target).copy_(_off_device(source))
     _count(source, target, non_blocking)
     return target
@@ -32,6 +34,7 @@ def to_copy(
     **options: Any,
 ) -> torch.Tensor:
     device = device or source.device
+    _await_download(source)
     target: torch.Tensor
     if device.type == KIND:
         target = adopt(_to_copy(_off_device(source), device=HOST, **options), machine.card(device))
@@ -49,12 +52,21 @@ def pin(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tenso
 
 
 def is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
-    return hasattr(tensor.untyped_storage(), _PINNED)
+    address = tensor.untyped_storage().data_ptr()
+    return address in _pinned or any(start <= address < end for start, end in list(_pinned.items()))
 
 
 def _mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
-    setattr(tensor.untyped_storage(), _PINNED, True)
+    storage = tensor.untyped_storage()
+    if start := storage.data_ptr():
+        _pinned[start] = start + storage.nbytes()
+        weakref.finalize(storage, _pinned.pop, start, None)
     return tensor
+
+
+def _await_download(source: torch.Tensor) -> None:
+    if machine.timeline and source.is_cpu:
+        machine.timeline.checker.deliver(source)
 
 
 def _off_device(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,3 +78,6 @@ def _count(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> No
         machine.count_copy(source.device, target.device, source.numel() * source.element_size())
     if non_blocking and target.is_cpu:
         machine.async_to_host += 1
+    if machine.timeline and not target.is_meta:
+        pinned = any(end.is_cpu and is_pinned(end) for end in (source, target))
+        machine.timeline.copy(source, target, non_blocking, pinned)

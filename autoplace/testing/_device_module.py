@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 
 from autoplace.testing._machine import machine
+from autoplace.testing._streams import Event, Stream, current_stream, default_stream, set_stream, stream  # noqa: F401
 
 _Device: TypeAlias = torch.device | str | int | None
 
@@ -38,8 +39,10 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 def synchronize(device: _Device = None) -> None:
     """Work is done by the time its call returns, so this only counts the wait."""
-    machine.card(device)
+    index = machine.card(device).index
     machine.syncs += 1
+    if machine.timeline:
+        machine.timeline.host_waits_for_device(index)
 
 
 # The current device

@@ -30,11 +30,11 @@ class DeviceRule:
         self.outs = [argument.name for argument in arguments if argument.is_out]
         self.checks_all = private.full_name(op) in private.operators_with_device_check()
 
-    def count_syncs(self, args: Sequence[Any]) -> None:
+    def count_syncs(self, args: Sequence[Any], index: int) -> None:
         if self.name in WAIT_FOR_DEVICE or (
             self.name == "index" and any(x.dtype == torch.bool and not x.is_cpu for x in _tensors(args[1]))
         ):
-            machine.syncs += 1
+            machine.count_sync(index)
 
     def check_mixed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device:
         """Return the device on which arguments from several devices are combined, or raise as CUDA does."""

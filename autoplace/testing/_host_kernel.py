@@ -19,7 +19,7 @@ _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator.*?allocate (\d+) bytes")
 class HostKernel:
     def __init__(self, op: private.Operator, compute: private.Kernel | None = None) -> None:
         arguments = private.arguments(op)
-        self.compute = compute or op
+        self.op, self.compute = op, compute or op
         self.rule = DeviceRule(op)
         self.may_resize = bool(self.rule.outs) or self.rule.name.endswith("_")
         self.generator = next(((i, x.name) for i, x in enumerate(arguments) if "Generator" in x.type), None)
@@ -36,7 +36,6 @@ class HostKernel:
         device = kwargs.get("device") or (self.rule.check_mixed(args, kwargs) if call.mixed else call.device)
         assert device is not None, "torch dispatched here for a tensor or a device argument"
         card = None if device.type == "cpu" else machine.card(device)
-        self.rule.count_syncs(args)
         if self.generator is not None and card is not None:
             position, name = self.generator
             if position < len(args):
@@ -52,7 +51,12 @@ class HostKernel:
         if self.may_resize:
             for view, tensor in call.views:
                 follow_resize(tensor, view)
-        return result if card is None else call.lift(result, card)
+        if card is not None:
+            result = call.lift(result, card)
+            if machine.timeline:
+                machine.timeline.run(self.op, args, kwargs, result, card.device)
+            self.rule.count_syncs(args, card.index)
+        return result
 
 
 class _Call:

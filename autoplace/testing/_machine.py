@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 
 from autoplace.testing import _torch_private as private
+from autoplace.testing._races import StreamKey
+from autoplace.testing._timeline import Timeline
 
 KIND = "sim"
 HOST = torch.device("cpu")
@@ -60,6 +62,9 @@ def seed_device_stream(generator: torch.Generator, seed: int) -> None:
 class _Current(threading.local):
     index = 0
 
+    def __init__(self) -> None:
+        self.streams: dict[int, int] = {}
+
 
 class Machine:
     def __init__(self) -> None:
@@ -67,6 +72,7 @@ class Machine:
         self.count = 0
         self.copies: list[Copy] = []
         self.syncs = self.async_to_host = 0
+        self.timeline: Timeline | None = None
         self._current = _Current()
 
     @property
@@ -98,6 +104,18 @@ class Machine:
     def make_current(self, index: int) -> None:
         self._current.index = index
         private.turn_spare_key(index != 0)  # see _current_device.py
+
+    def stream_of(self, index: int) -> StreamKey:
+        """This thread's current stream on a device."""
+        return index, self._current.streams.get(index, 0)
+
+    def make_stream_current(self, stream: StreamKey) -> None:
+        self._current.streams[stream[0]] = stream[1]
+
+    def count_sync(self, index: int) -> None:
+        self.syncs += 1
+        if self.timeline:
+            self.timeline.host_waits_for(self.timeline.moment(self.stream_of(index)))
 
     def card(self, device: torch.device | str | int | None = None) -> Card:
         """The device with this name or index. Without an index, the thread's current device."""

@@ -8,18 +8,20 @@ import torch
 
 from autoplace.testing import _torch_private as private
 from autoplace.testing._machine import HOST, KIND, Card, machine
-
-_BLOCK = "sim_block"  # torch keeps a storage's Python attributes for as long as any tensor uses the storage
+from autoplace.testing._races import BLOCK
 
 
 class Block:
     """Host bytes, charged to a device for as long as they live."""
 
-    __slots__ = ("card", "host", "nbytes")
+    __slots__ = ("card", "host", "nbytes", "stream")
 
     def __init__(self, host: torch.UntypedStorage, card: Card) -> None:
         self.host, self.card, self.nbytes = host, card, 0
+        self.stream = machine.stream_of(card.index)
         self.settle()
+        if timeline := machine.timeline:
+            timeline.checker.allocate(self, self.nbytes, self.stream, timeline.moment(self.stream))
 
     def settle(self) -> None:
         nbytes = self.host.nbytes()
@@ -28,15 +30,17 @@ class Block:
 
     def new_storage(self) -> torch.UntypedStorage:
         storage = private.storage_at(self.host.data_ptr(), self.card.device, self.nbytes)
-        setattr(storage, _BLOCK, self)
+        setattr(storage, BLOCK, self)
         return storage
 
     def __del__(self) -> None:
         self.card.charge(-self.nbytes)
+        if machine and machine.timeline:  # the interpreter may be shutting down
+            machine.timeline.checker.free(self, self.stream)
 
 
 def host_bytes(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    block: Block | None = getattr(storage, _BLOCK, None)
+    block: Block | None = getattr(storage, BLOCK, None)
     # A slice of a storage, or one that came through DLPack, has no block of its own.
     return private.storage_at(storage.data_ptr(), HOST, storage.nbytes()) if block is None else block.host
 
@@ -70,7 +74,7 @@ def follow_resize(tensor: torch.Tensor, view: torch.Tensor) -> None:
 
 
 def _follow_bytes(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    block: Block = getattr(storage, _BLOCK)
+    block: Block = getattr(storage, BLOCK)
     try:
         block.settle()
     except torch.OutOfMemoryError:
@@ -94,7 +98,7 @@ def support_bare_storages() -> None:
         return Block(host_new(cls, *args), machine.card(device)).new_storage()
 
     def resize_(storage: torch.UntypedStorage, size: int) -> Any:
-        if not hasattr(storage, _BLOCK):
+        if not hasattr(storage, BLOCK):
             return host_resize(storage, size)
         host_resize(host_bytes(storage), size)
         return _follow_bytes(storage)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoplace.testing import _copies, _fused
+from autoplace.testing import _copies, _fused, _streams
 from autoplace.testing import _torch_private as private
 from autoplace.testing._host_kernel import HostKernel
 from autoplace.testing._machine import KIND
@@ -68,7 +68,7 @@ def _special_kernels() -> dict[str, private.Kernel]:
         "native_dropout": _dropout,
         "_efficientzerotensor": torch.zeros,
         "histc": HostKernel(private.operator("histc"), _histogram),
-        "record_stream": lambda tensor, stream: None,
+        "record_stream": _streams.record_stream,
         # There are no nested tensors here. This answer keeps nn.TransformerEncoder from making one.
         "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
     }

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
@@ -14,6 +15,7 @@ from autoplace._torch.support import unsupported
 from autoplace.errors import PlacementError
 from autoplace.sizes import parse_size
 from autoplace.testing._machine import Copy, machine
+from autoplace.testing._timeline import Timeline
 
 _MOST_DEVICES = 127  # torch keeps an index in one signed byte
 
@@ -61,6 +63,23 @@ class Simulation:
     def reset(self) -> None:
         """Forget the copies, syncs and peaks seen so far."""
         machine.reset_counts()
+
+    @contextlib.contextmanager
+    def timeline(self, flops: float = 1e12, link: float = 1e10) -> Iterator[Timeline]:
+        """Model the time of the work in this block, and check its streams for races.
+
+        Args:
+            flops: What each device computes in a second.
+            link: The bytes that each link carries in a second.
+        """
+        if not (flops > 0 and link > 0) or machine.timeline:
+            raise PlacementError("A timeline needs positive speeds, and cannot be inside another.")
+        timeline = machine.timeline = Timeline(flops, link, machine.stream_of)
+        try:
+            yield timeline
+        finally:
+            machine.timeline = None
+            timeline.checker.host_reached(None)
 
     def __enter__(self) -> Self:
         return self

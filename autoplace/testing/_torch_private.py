@@ -7,7 +7,7 @@ import ctypes
 import functools
 import importlib.resources
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -174,6 +174,11 @@ class Argument(NamedTuple):
 
 def arguments(op: Operator) -> list[Argument]:
     return [Argument(x.name, str(x.type), x.kwarg_only, x.is_out) for x in op._schema.arguments]
+
+
+def written_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | dict(kwargs)
+    return [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
 
 
 def base_name(op: Operator) -> str:

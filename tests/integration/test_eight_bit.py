@@ -9,9 +9,11 @@ from peft import get_peft_model
 from torch import nn
 
 import autoplace
+from autoplace.interop.quantised import stored_bytes
 from tests import tiny
 from tests.integration.support import complete, devices_of, flux2_step, lora, text_batch
 from tests.rig import CPU, MISMATCH, gradients, on, same
+from tests.runtime.streaming.support import no_races
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*map", "ignore:MatMul8bitLt")
 
@@ -109,6 +111,28 @@ def test_a_split_trains_as_one_device_does(rig, quantiser):
     autoplace.detach(model)
     with pytest.raises(RuntimeError, match=MISMATCH):
         model(**inputs)
+
+
+@pytest.mark.parametrize("checkpointed", [True, False])
+@pytest.mark.parametrize("quantiser", QUANTISERS)
+def test_streamed_blocks_train_as_resident_ones_do(rig, quantiser, checkpointed):
+    gpu, inputs, held = rig.devices[0], on(rig.devices[0], tiny.flux2_inputs()), []
+    model, whole = autoplace.attach(build(quantiser), gpu, stream=True), on_one_device(quantiser, gpu)
+    for each in () if checkpointed else (model, whole):
+        each.disable_gradient_checkpointing()
+    for _ in range(2):
+        with no_races(rig):
+            got = flux2_step(model, inputs)
+        same((got, gradients(model)), (flux2_step(whole, inputs), gradients(whole)))
+    assert kinds(model) == kinds(whole)
+    assert all(weight.is_cpu != weight.requires_grad for weight in model.single_transformer_blocks.parameters())
+    for each in (model, whole):
+        gc.collect()
+        before, output = rig.used(gpu), each(**inputs)
+        held.append(rig.used(gpu) - before)
+        del output
+    last_block = sum(map(stored_bytes, model.single_transformer_blocks[-1].parameters()))
+    assert held[0] - held[1] < 2 * last_block, "the graph holds the streamed weights"
 
 
 @pytest.mark.parametrize("quantiser", QUANTISERS)

@@ -25,6 +25,8 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
         self.shapes = ShapesOnly()
         self.order: dict[int, None] = {}  # units, as they first ran
         self.work: list[Work] = [collections.Counter() for _ in range(unit_count)]
+        self.forward_flops = [0] * unit_count
+        self.recomputed = collections.defaultdict[int, set[int]](set)  # the units in each checkpointed region
         self.live_bytes = [0] * unit_count
         self._outside_gradients: dict[Tensor, Tensor | None] = {}  # of leaves that no module holds
         self.stack: list[int] = []
@@ -116,7 +118,11 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
         if not writes and (not op.is_view or op is torch.ops.aten.lift_fresh.default):
             for tensor in operands([result]):
                 self.hold(tensor, unit)
-        self.work[unit].update(work_of(op, args, kwargs, result))
+        self.work[unit].update(work := work_of(op, args, kwargs, result))
+        if (node := fake_api.running_node_number()) is None:
+            self.forward_flops[unit] += sum(work.values())
+        elif self.stack:
+            self.recomputed[node].add(unit)
         self._note_moment(unit)
         return result
 

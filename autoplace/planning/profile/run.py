@@ -38,6 +38,8 @@ class Profile(NamedTuple):
     order: list[int]  # the units that ran
     left: list[int]  # each unit's bytes when the optimizer steps
     work: list[Work]
+    forward_flops: list[int]
+    regions: list[set[int]]  # the units that are recomputed together
 
 
 def examples_by_component(example: object, components: Mapping[str, nn.Module]) -> dict[str, Example]:
@@ -92,7 +94,8 @@ def profile(
                 del fakes, inputs
             except Exception as error:
                 raise PlacementError(_explain(name or type(model).__name__, error)) from error
-        return Profile(recorder.timeline(), list(recorder.order), list(recorder.live_bytes), recorder.work)
+        order, left, regions = list(recorder.order), list(recorder.live_bytes), list(recorder.recomputed.values())
+        return Profile(recorder.timeline(), order, left, recorder.work, recorder.forward_flops, regions)
 
 
 class _FakeCopies(TorchFunctionMode):

@@ -41,6 +41,14 @@ class CpuEstimate(NamedTuple):
     seconds: float
 
 
+class Streaming(NamedTuple):
+    modules: dict[str, Place]  # where each computes
+    host_bytes: int
+    uploaded_bytes: int  # in one step
+    slowdown: float | None
+    basis: str  # of the slowdown
+
+
 class Details(NamedTuple):
     """What a plan knows beyond its map."""
 
@@ -52,6 +60,7 @@ class Details(NamedTuple):
     loads: list[DeviceLoad]
     cpu_estimates: dict[str, CpuEstimate]  # by component
     notes: list[str]
+    streaming: Streaming | None = None
 
 
 def place_of(device: torch.device) -> Place:

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from autoplace.components import relative
-from autoplace.device_map import MapSource, lookup
+from autoplace.device_map import MapSource, lookup, shortest_map
 from autoplace.errors import PlacementError
 from autoplace.planning.result import schema
 from autoplace.planning.result.details import Details, Place
 from autoplace.planning.result.text_view import as_text
-from autoplace.planning.result.verify import map_for
+from autoplace.planning.result.verify import map_for, names_in
 
 if TYPE_CHECKING:
     from torch.distributed.pipelining import SplitPoint
@@ -37,7 +37,20 @@ class Plan(MapSource):
                 "and from_pretrained treat them as offloaded and give them no gradients.",
                 stacklevel=2,
             )
-        return dict(self._map)
+        if not self.streamed or self._details is None:
+            return dict(self._map)
+        warnings.warn(
+            "This plan streams, and its map says 'cpu' for those modules, as a loader expects. Give attach the plan "
+            "itself: with the map, they would compute on the CPU.",
+            stacklevel=2,
+        )
+        places = {block.path: lookup(self._map, block.path) or 0 for block in self._details.blocks}
+        return shortest_map(places | dict.fromkeys(self.streamed, "cpu"), "" not in self._details.components)
+
+    @property
+    def streamed(self) -> dict[str, Place]:
+        """The modules whose frozen weights wait on the host, each with the device on which it computes."""
+        return dict(self._details.streaming.modules) if self._details and self._details.streaming else {}
 
     @property
     def peak_bytes(self) -> dict[torch.device, int]:
@@ -71,9 +84,11 @@ class Plan(MapSource):
             return Plan(inner)
         blocks = [(relative(block.path, component), block) for block in details.blocks]
         others = [name for name in details.components if name != component]
+        streamed = {key: x for path, x in self.streamed.items() if (key := relative(path, component)) is not None}
         return Plan(
             inner,
             details._replace(
+                streaming=details.streaming._replace(modules=streamed) if details.streaming and streamed else None,
                 components={"": details.components[component]},
                 trained_on_cpu=[""] if component in details.trained_on_cpu else [],
                 blocks=[block._replace(path=path) for path, block in blocks if path is not None],
@@ -113,6 +128,9 @@ class Plan(MapSource):
 
     def _map_for(self, components: Mapping[str, nn.Module]) -> Mapping[str, Place]:
         return map_for(components, self._map, self._details)
+
+    def _streamed_for(self, components: Mapping[str, nn.Module]) -> list[str]:
+        return names_in(components, self.streamed)
 
     def _components(self) -> list[str]:
         return list(self._details.components if self._details else {key.partition(".")[0]: None for key in self._map})

@@ -10,14 +10,14 @@ import torch
 from autoplace.device_map import lookup
 from autoplace.devices import CPU, parse_device
 from autoplace.errors import PlacementError
-from autoplace.planning.result.details import Block, CpuEstimate, Details, DeviceLoad, Place, place_of
+from autoplace.planning.result.details import Block, CpuEstimate, Details, DeviceLoad, Place, Streaming, place_of
 
-FORMAT, VERSION = "autoplace-plan", 1
+FORMAT, VERSION = "autoplace-plan", 2
 _AMOUNTS = ("reserve", "weights", "adapters", "gradients", "optimizer", "activations")
 
 
 def to_json(device_map: Mapping[str, Place], details: Details | None) -> str:
-    document: dict[str, Any] = {"format": FORMAT, "version": VERSION, "device_map": dict(device_map)}
+    document: dict[str, Any] = {"format": FORMAT, "version": 1, "device_map": dict(device_map)}
     if details is not None:
         document |= {
             "components": details.components,
@@ -32,6 +32,8 @@ def to_json(device_map: Mapping[str, Place], details: Details | None) -> str:
                 for x in details.blocks
             ],
         }
+        if details.streaming:  # an older release must refuse it, and not keep those blocks on the device
+            document |= {"version": 2, "streaming": details.streaming._asdict()}
     return json.dumps(document, indent=2) + "\n"
 
 
@@ -56,6 +58,8 @@ def from_document(document: object) -> tuple[dict[str, Place], Details | None]:
                 f"its device_map does not put {block.path!r} on one of its devices. Make the plan again, or "
                 "keep an edited map in a file of its own."
             )
+    if details.streaming and not set(details.streaming.modules) <= {block.path for block in details.blocks}:
+        raise _damaged("streaming")
     return device_map, details
 
 
@@ -111,11 +115,18 @@ def _details(document: dict[str, Any]) -> Details:
         loads=list(map(_load, _items(document, "devices", dict))),
         cpu_estimates={name: _estimate(_field(estimates, name, dict)) for name in estimates},
         notes=_items(document, "notes", str),
+        streaming=_streaming(_field(document, "streaming", dict)) if _field(document, "version", int) > 1 else None,
     )
     for name, value in (("components", details.components), ("blocks", details.blocks), ("devices", details.loads)):
         if not value:
             raise _damaged(name)
     return details
+
+
+def _streaming(entry: dict[str, Any]) -> Streaming:
+    amounts = _field(entry, "host_bytes", int), _field(entry, "uploaded_bytes", int)
+    slowdown = None if entry.get("slowdown", 0) in (None, "null") else _field(entry, "slowdown", float)
+    return Streaming(_device_map(_field(entry, "modules", dict)), *amounts, slowdown, _field(entry, "basis", str))
 
 
 def _estimate(entry: dict[str, Any]) -> CpuEstimate:

@@ -1,7 +1,7 @@
 """Whether a model is the one that was planned for, and what the plan's keys are called in it."""
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,6 +41,11 @@ def map_for(
     _check_blocks(names, details, adapters)
     _check_sizes(names, resolved, details, adapters)
     return resolved
+
+
+def names_in(components: Mapping[str, nn.Module], paths: Collection[str]) -> list[str]:
+    names = _Names(components) if paths else None
+    return [names.resolve(path) for path in paths if names and names.concerns(path)]
 
 
 class _Names:
@@ -121,12 +126,18 @@ def _check_blocks(names: _Names, details: Details, adapters: set[int]) -> None:
 
 def _check_sizes(names: _Names, device_map: Mapping[str, Place], details: Details, adapters: set[int]) -> None:
     base, added = collections.Counter[Place | None](), collections.Counter[Place | None]()
-    placed = {(lookup(device_map, path), id(tensor)): tensor for path, tensor in names.tensors.items()}
+    streamed = dict.fromkeys(map(names.resolve, details.streaming.modules if details.streaming else ()), "cpu")
+
+    def place_for(path: str, tensor: Tensor) -> Place | None:
+        may_wait = isinstance(tensor, nn.Parameter) and id(tensor) not in adapters
+        return "cpu" if may_wait and lookup(streamed, path) is not None else lookup(device_map, path)
+
+    placed = {(place_for(path, tensor), id(tensor)): tensor for path, tensor in names.tensors.items()}
     for (where, key), tensor in placed.items():
         (added if key in adapters else base)[where] += stored_bytes(tensor)
     for load in details.loads:
         place, planned = place_of(load.device), load.weights - load.adapters
-        if load.free is None:
+        if load.free is None or (place == "cpu" and streamed and load.free > base[place] - planned):
             continue
         if base[place] > planned + min(_SLACK * planned, load.free):
             raise PlacementError(

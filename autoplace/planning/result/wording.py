@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from autoplace.planning.result.details import Details, Place
+from autoplace.sizes import format_size
 
 
 def title(details: Details) -> str:
@@ -21,6 +22,15 @@ def notes(details: Details) -> list[str]:
         f"This is an estimate, from its {_rounded(flops / 1e9)} GFLOP and the speed measured where the plan was made."
         for name, (flops, seconds) in details.cpu_estimates.items()
     ]
+    if streaming := details.streaming:
+        estimate = "For an estimate of the slowdown, give example inputs, and speeds if the devices are not here."
+        if streaming.slowdown is not None:
+            estimate = f"A step takes an estimated {streaming.slowdown:.2f} times as long, at {streaming.basis}."
+        lines += [
+            f"Streamed: {', '.join(_ranges(streaming.modules))}.",
+            f"They need {format_size(streaming.host_bytes)} of host memory, and a step uploads "
+            f"{format_size(streaming.uploaded_bytes)}." + f" {estimate}" * bool(streaming.uploaded_bytes),
+        ]
     return lines + details.notes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,7 @@ _MOST_CPU_CANDIDATES = 8  # every subset of them is tried
 class Layout(NamedTuple):
     devices: list[torch.device]  # for each unit
     loads: list[DeviceLoad]
+    streamed: tuple[int, ...] = ()  # units
 
     @property
     def fits(self) -> bool:
@@ -41,8 +43,15 @@ class Demand:
         self.order = _execution_order(units, profile.order if profile else [])
         self._bytes = dict(zip(Resident._fields, np.array(residents, dtype=np.float64).T, strict=True))
         self._at_step = self._bytes["weights"] + self._bytes["gradients"]
+        self._elsewhere = np.zeros(len(units))
         if profile is not None:
             self._at_step = np.maximum(self._at_step, profile.left)
+
+    def without(self, nbytes: list[int]) -> Demand:
+        """As if so many bytes of each unit's weights were elsewhere."""
+        lighter = copy.copy(self)
+        lighter._elsewhere = np.array(nbytes, dtype=np.float64)
+        return lighter
 
     def peak_by_prefix(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
         """Peak and received bytes at each stage, as in `Timeline.peak_by_prefix`."""
@@ -51,10 +60,10 @@ class Demand:
             return np.bincount(joins, nbytes, stages + 1).cumsum(dtype=np.float64)[:-1]
 
         if self.profile is None:
-            return total(self._at_step + self._bytes["optimizer"]), np.zeros(stages)
+            return total(self._at_step + self._bytes["optimizer"] - self._elsewhere), np.zeros(stages)
         running, received = self.profile.timeline.peak_by_prefix(joins, stages)
         stepping = total(self._at_step + self._bytes["workspace"])
-        return np.maximum(running, stepping) + total(self._bytes["optimizer"]), received
+        return np.maximum(running, stepping) + total(self._bytes["optimizer"] - self._elsewhere), received
 
     def load(self, device: torch.device, present: list[bool], budget: Budget | None) -> DeviceLoad:
         joins = np.where(present, 0, 1)

@@ -12,11 +12,12 @@ from autoplace.device_map import lookup
 from autoplace.devices import CPU
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.interop.quantised import stored_bytes
-from autoplace.planning.budgets import plannable_device, read_budgets
+from autoplace.planning.budgets import host_budget, plannable_device, read_budgets
 from autoplace.planning.inventory import Inventory
 from autoplace.planning.profile.run import Profile, examples_by_component, profile
 from autoplace.planning.settings import Settings
 from autoplace.planning.solve.layout import Demand, Layout, lay_out
+from autoplace.planning.solve.streaming import lay_out_streaming
 from autoplace.planning.units import find_units, tie_groups
 
 
@@ -53,12 +54,17 @@ class Problem:
             )
         recorded = None
         if run and self.examples:
-            key = settings._replace(optimizer="sgd")  # the run ends before the optimizer steps
+            key = settings._replace(
+                optimizer="sgd", stream=False, speeds=None
+            )  # the run ends before the optimizer steps
             if key not in self._profiles:
                 trained = {self.units[index].component for index in training}
                 self._profiles[key] = profile(self.components, self.examples, self.units, inventory, trained)
             recorded = self._profiles[key]
         demand = Demand(self.units, self._groups, residents, recorded)
+        if settings.stream:
+            host = host_budget(self.budgets, self._held().get(CPU, 0))
+            return Solution(inventory, demand, lay_out_streaming(demand, self.budgets, pins, host))
         return Solution(inventory, demand, lay_out(demand, self.budgets, pins))
 
     def _held(self) -> dict[torch.device, int]:

@@ -58,6 +58,9 @@ def _shortfall(problem: Problem, settings: Settings, failed: Solution) -> list[s
         f"{'offer' if len(loads) > 1 else 'offers'} {figure(offer)} {unit}",
         f"  {', '.join(kinds)}{'' if problem.examples else ' (activations are not counted)'}",
     ]
+    if failed.layout.streamed:
+        waiting = format_size(sum(failed.demand.residents[unit].frozen for unit in failed.layout.streamed))
+        lines.append(f"  That is with {waiting} of frozen blocks streamed from the host.")
     if need <= offer or figure(need) == figure(offer):
         fullest = min(loads, key=lambda load: load.free or 0)
         size, path = max((x.weights, unit.path) for x, unit in zip(failed.demand.residents, problem.units, strict=True))
@@ -83,7 +86,10 @@ def _smallest_change(problem: Problem, settings: Settings, failed: Solution) -> 
             try:
                 # Running the example is the slow part, and weights alone rule most changes out.
                 loads = problem.solve(changed, pins, run=False).layout.loads
-                if sum(load.free or 0 for load in loads) >= 0 and (layout := problem.solve(changed, pins).layout).fits:
+                if (
+                    sum(load.free or 0 for load in loads if load.device != CPU) >= 0
+                    and (layout := problem.solve(changed, pins).layout).fits
+                ):
                     return list(changes), layout
             except PlacementError:
                 continue  # this model cannot take this change
@@ -108,6 +114,9 @@ def _options(problem: Problem, settings: Settings, failed: Solution) -> Iterator
         for name in reversed(movable):
             advice = f"Add {name!r}: 'cpu' to fixed."
             yield Change(f"{name} on the CPU", advice, f"Add --cpu {name}.", to_cpu=(name,))
+
+    if not settings.stream and any(unit.is_block for unit in problem.units):
+        yield Change("frozen blocks streamed from the host", "Add stream=True.", "Add --stream.", {"stream": True})
 
     if settings.optimizer in ("adam", "adamw") and trained:
         advice = "Use one, and plan with optimizer='adamw8bit'."

@@ -1,11 +1,11 @@
 """From a solution to the map and the details of its plan."""
 
 import collections
-from collections.abc import Mapping
 
 import torch
 
-from autoplace.components import ancestors
+from autoplace.blocks import is_callable
+from autoplace.device_map import shortest_map
 from autoplace.devices import CPU
 from autoplace.interop import checkpoint_switch
 from autoplace.planning.budgets import RESERVE
@@ -14,7 +14,7 @@ from autoplace.planning.profile.cpu_speed import Work, estimate
 from autoplace.planning.result.details import Block, CpuEstimate, Details, Place, place_of
 from autoplace.planning.result.verify import parameter_count
 from autoplace.planning.solve.problem import Problem, Solution
-from autoplace.planning.units import is_callable
+from autoplace.planning.solve.streaming_cost import describe
 from autoplace.sizes import format_size
 from autoplace.text import listed
 
@@ -45,8 +45,11 @@ def report(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Deta
         loads=solution.layout.loads,
         cpu_estimates=_cpu_estimates(problem, solution),
         notes=_notes(problem, solution, trained),
+        streaming=describe(solution.demand, solution.layout, solution.inventory.settings.speeds)
+        if solution.layout.streamed
+        else None,
     )
-    return _shortest_map(places, keep_components="" not in problem.components), details
+    return shortest_map(places, keep_components="" not in problem.components), details
 
 
 def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimate]:
@@ -82,16 +85,3 @@ def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]
                 "Use gradient checkpointing together with 8-bit weights."
             )
     return notes
-
-
-def _shortest_map(places: Mapping[str, Place], keep_components: bool) -> dict[str, Place]:
-    """The same placement with the fewest keys that do not overlap."""
-    below: dict[str, set[Place]] = {}
-    for path, place in places.items():
-        for key in ancestors(path):
-            below.setdefault(key, set()).add(place)
-
-    def highest(path: str) -> str:
-        return [key for key in ancestors(path) if len(below[key]) == 1 and (key or not keep_components)][-1]
-
-    return {highest(path): place for path, place in places.items()}

@@ -6,7 +6,7 @@ from autoplace._torch import tensor_api
 from autoplace.runtime import transfer
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.checkpointing.regions import OpenRegions
-from autoplace.runtime.diagnostics import tracing
+from autoplace.runtime.diagnostics import trace, tracing
 from autoplace.runtime.diagnostics.tracing import Reason
 
 
@@ -30,9 +30,9 @@ class CopyCache:
             copy = replaying.reuse(source, device) if replaying else None
             if copy is None:
                 copy = transfer.send_versioned(source, device)
-                if tracing.active:
+                if trace.active:
                     tracing.record(self, reason, source, device)
-            if tracing.active:
+            if trace.active:
                 tracing.record_gradient(reason, source, copy)
             cached = self._remember(source, copy, (id(source), device), reason)
         for region in self._regions.open:
@@ -74,7 +74,7 @@ class CopyCache:
         transfer.overwrite(*((source.data, cached.copy.detach()) if unseen else (source, cached.copy)))
         if unseen or self.unversioned:
             self.note_write(source, unseen)
-        if tracing.active:
+        if trace.active:
             tracing.record(self, reason._replace(kind="write"), cached.copy, source.device)
 
     def clear(self) -> None:

@@ -15,6 +15,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _DROPOUT_RATES = ("p", "dropout", "attention_dropout", "drop_prob")
+_STREAMED = "A graph cannot stream weights. Compile each block instead, with block.compile()."
 _RECOMPUTED_DROPOUT = (
     "A split model with dropout and gradient checkpointing would get wrong gradients from one compiled graph. "
     "Compile each block instead, with block.compile(), or turn one of the two off."
@@ -33,6 +34,8 @@ def run_entry(
 ) -> Any:
     from autoplace.runtime.arguments.moving_in_graph import GraphMover, caller_device, names_of
 
+    if state.scan.schedules and state.scan.fetched_to is None:
+        _refuse(_STREAMED)
     if torch.is_grad_enabled():
         _refuse_recomputed_dropout(module)
     destination: Any = state.options.outputs
@@ -46,21 +49,27 @@ def run_entry(
 
 def _refuse_recomputed_dropout(model: nn.Module) -> None:
     """In a graph, torch rewinds the current device's generator for a recomputed draw, whichever device draws."""
-    from autoplace._torch import compiler_api
-
     training = [module for module in model.modules() if module.training]
     if not any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules()):
         return
     rates = [getattr(module, name, None) for module in training for name in _DROPOUT_RATES]
     devices = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
     if any(isinstance(rate, float) and rate > 0 for rate in rates) and any(each != devices[0] for each in devices):
-        compiler_api.leave_graph(msg=_RECOMPUTED_DROPOUT)
-        raise PlacementError(_RECOMPUTED_DROPOUT)
+        _refuse(_RECOMPUTED_DROPOUT)
+
+
+def _refuse(reason: str) -> None:
+    from autoplace._torch import compiler_api
+
+    compiler_api.leave_graph(msg=reason)
+    raise PlacementError(reason)
 
 
 def _at_home(state: ModuleState, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     from autoplace.runtime.arguments.moving_in_graph import GraphMover, names_of
 
+    if (block := state.scan.block) is not None and not block.bound and not block.parked:
+        _refuse(_STREAMED)
     # Read from the weights, so that the graph is guarded on them.
     fetched_to = state.scan.fetched_to
     devices = {device: None for each in module.modules() for device in compute_devices(each, fetched_to)}

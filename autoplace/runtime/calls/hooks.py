@@ -22,6 +22,7 @@ from autoplace.runtime.calls import compiled, module_call
 from autoplace.runtime.calls.module_call import Args, Kwargs
 from autoplace.runtime.modules import scanner
 from autoplace.runtime.modules.state import ATTRIBUTE, ModuleState, state_of
+from autoplace.runtime.overrides import streamed
 from autoplace.runtime.repair.mode import MODE
 
 _refreshing = threading.RLock()
@@ -57,6 +58,7 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
         if (
             (scan.home == home or not scan.devices)
             and (scan.own_store is None or getattr(scan.own_store.get(scan.own_key), "device", None) == home)
+            and (scan.block is None or (scan.block.bound and not scan.hides_weight))
             and attributes.get("forward") is trust.forward
             and attributes.get("training") is trust.training
             and checkpoint_api.region_mark() == call.regions.mark
@@ -116,7 +118,11 @@ def refresh(state: ModuleState) -> None:
             at_boundary = id(each.parent) in open_parents
             if not one_device or (at_boundary and getattr(type(module), "forward", None) is nn.Module.forward):
                 open_parents.add(id(module))
-            if each.options.hooks == "all" or state_of(module) or (at_boundary and each.scan.devices):
+            if block := each.scan.block:
+                if block.module() is module:
+                    block.settle()
+                streamed.install(module, block)
+            if each.options.hooks == "all" or block or state_of(module) or (at_boundary and each.scan.devices):
                 _update(each, takes_hooks=id(module) not in fused and not isinstance(module, ScriptModule))
         if state.options.hooks == "all":
             scanner.take_snapshot(tree)

@@ -40,18 +40,22 @@ def run_outermost(
     if outer is None and not state.root and autograd_api.backward_pass() != -1:
         outputs = "stay"
     destination = outputs if isinstance(outputs, torch.device) else caller if outputs == "caller" else None
+    result = None
     try:
         thread.call = call
-        return run(call, state, module, method, function, args, kwargs, destination)
+        for schedule in state.scan.schedules if state.scan.fetched_to is None else ():
+            call.will_stream(schedule, f"{state.path}.{method}")
+        result = run(call, state, module, method, function, args, kwargs, destination)
+        return result
     except Exception as error:
         messages.explain(error, state)
         raise
     finally:
         thread.call = outer
-        call.copies.clear()
         # Ctrl-C can come between any two lines.
         while dispatch_api.mode_count() > modes and dispatch_api.lift_mode(MODE):
             pass
+        call.close(result)
 
 
 def run(
@@ -73,7 +77,7 @@ def run(
     if not state.scan.devices:  # a weightless module is part of the code that calls it
         watched |= repairs and not state.scan.unwatchable and (outer.watched or outer.state is None)
     scope = Scope(state, home if state.scan.devices else outer.home, watched, wants_results_home)
-    inputs, transfers, current, autocast, pushed = None, call.copies.requests, DeviceSwitch(), None, False
+    inputs, transfers, current, autocast = None, call.copies.requests, DeviceSwitch(), None
     given = args, kwargs
     try:
         call.scope = scope
@@ -100,14 +104,14 @@ def run(
             and (scope.home is None or scope.home in call.copies.unversioned)
         ):
             call.copies.forget_unversioned(scope.home)
-        if scope.watched:
-            pushed = True
-            dispatch_api.push_mode(MODE)
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            if pushed:
-                dispatch_api.lift_mode(MODE)
+        if (block := state.scan.block) is None or block.parked:
+            result = _invoke(scope, function, args, kwargs)
+        else:
+            call.will_stream(block.schedule)
+            with block.on_device():
+                result = _invoke(scope, function, args, kwargs)
+                if state.scan.hides_weight:
+                    block.lend_to_graph(module, result)
         if watched and method == "forward":
             state.trust.note_clean_run()
         # It may have fetched something from elsewhere, or have a home of its own.
@@ -125,6 +129,16 @@ def run(
             current.back()
         if autocast is not None:
             autocast.__exit__(None, None, None)
+
+
+def _invoke(scope: Scope, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    if not scope.watched:
+        return function(*args, **kwargs)
+    try:
+        dispatch_api.push_mode(MODE)
+        return function(*args, **kwargs)
+    finally:
+        dispatch_api.lift_mode(MODE)
 
 
 def _may_read_metadata(state: ModuleState, args: Args, kwargs: Kwargs) -> bool:

@@ -85,9 +85,12 @@ class Recomputation:
             undo.callback(current.back)
             undo.callback(call.at_operands.back)
             current.to(self._scope.home)
-            undo.callback(call.copies.clear)
+            undo.callback(call.close)
             undo.callback(setattr, thread, "call", thread.call)
             thread.call = call
+            if (block := self._scope.state and self._scope.state.scan.block) and not block.parked:
+                call.will_stream(block.schedule)
+                undo.enter_context(block.on_device())
             if self._scope.watched:
                 undo.enter_context(self._mode)
             return self._recompute(*args)

@@ -1,6 +1,7 @@
 """Walks the stack, and tells the user's frames from torch's and ours."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
@@ -30,3 +31,7 @@ def user_frame() -> tuple[FrameType, int]:
 def user_line() -> str:
     frame = user_frame()[0]
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=user_frame()[1])

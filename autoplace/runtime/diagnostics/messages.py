@@ -2,7 +2,6 @@
 
 import re
 import traceback
-import warnings
 from types import FrameType
 
 import torch
@@ -24,13 +23,9 @@ _DEVICE_ERROR = re.compile(
 _HEADING = "autoplace: "
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=frames.user_frame()[1])
-
-
 def warn_of_model_on_host(state: ModuleState, caller: torch.device) -> None:
     if CPU not in (state.options.device_map or {}).values() and state.options.first_time("on the host"):
-        _warn(
+        frames.warn(
             f"{state.label} is on the CPU but got inputs on {caller}, so it computes on the CPU, which is slow. "
             f"Move it with model.to('{caller}'), or say that this is intended with autoplace.attach(model, 'cpu')."
         )
@@ -39,7 +34,7 @@ def warn_of_model_on_host(state: ModuleState, caller: torch.device) -> None:
 def warn_of_kept_map(state: ModuleState, asked: torch.device) -> None:
     if state.options.first_time("kept map"):
         devices = ", ".join(sorted({str(device) for device in (state.options.device_map or {}).values()}))
-        _warn(
+        frames.warn(
             f"The device map of {state.label} overrode a move to {asked}: its weights belong on {devices}. "
             "To move it all the same, first call autoplace.attach(model) without a map."
         )
@@ -48,7 +43,7 @@ def warn_of_kept_map(state: ModuleState, asked: torch.device) -> None:
 def warn_of_hidden_layers(state: ModuleState) -> None:
     advice = _hidden_layer_advice(state)
     if advice and state.options.first_time(advice):
-        _warn(advice)
+        frames.warn(advice)
 
 
 def _hidden_layer_advice(state: ModuleState) -> str | None:

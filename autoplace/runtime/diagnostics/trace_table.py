@@ -18,7 +18,7 @@ class Copy:
     """All the copies made at one place, from one device to another."""
 
     module: str  # its dotted path; "" for the model itself and for code outside it
-    kind: str  # input, output, operand, draw, write or gradient
+    kind: str  # input, output, operand, draw, write, gradient or upload
     name: str  # of the argument or the operator
     location: str | None  # file:line, for an operator
     source: torch.device

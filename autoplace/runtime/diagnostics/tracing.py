@@ -1,11 +1,9 @@
-"""`trace()`: records the copies that autoplace makes."""
+"""Describes a copy for the traces that are open, with clues to why it was needed."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoplace._torch import tensor_api
 from autoplace.components import join
 from autoplace.runtime.diagnostics import frames, trace_table
+from autoplace.runtime.diagnostics.trace import made_at, publish
 from autoplace.runtime.diagnostics.trace_table import Clues, Copy
 from autoplace.runtime.modules.state import ModuleState, state_of
 
-# Empty while nothing is traced, which is all that the rest of the runtime looks at.
-active: list[Trace] = []
-
-_lock = threading.RLock()
-_made_at = WeakIdKeyDictionary()  # host tensor -> the line that made it, or the tensor that it comes from
 _departures = WeakIdKeyDictionary()  # a call -> where its latest tensor went from one device to another
 
 
@@ -32,56 +26,17 @@ class Reason(NamedTuple):
     name: str
 
 
-class Trace:
-    """The copies made inside a `with autoplace.trace()` block. It prints as a table that ends with what to change."""
-
-    def __init__(self) -> None:
-        self._rows: dict[tuple[object, ...], tuple[Copy, Clues]] = {}
-
-    @property
-    def copies(self) -> list[Copy]:
-        """One entry for each place that copied, in the order of their first copies."""
-        return [copy for copy, _ in self._rows.values()]
-
-    def __iter__(self) -> Iterator[Copy]:
-        return iter(self.copies)
-
-    def __repr__(self) -> str:
-        return trace_table.render(list(self._rows.values()))
-
-    def _add(self, copy: Copy, clues: Clues) -> None:
-        key = copy.module, copy.kind, copy.name, copy.location, copy.source, copy.target, clues.held_as, clues.made_at
-        if key in self._rows:
-            earlier, earlier_clues = self._rows[key]
-            copy = dataclasses.replace(copy, bytes=earlier.bytes + copy.bytes, count=earlier.count + 1)
-            clues = earlier_clues
-        self._rows[key] = copy, clues
-
-
-@contextlib.contextmanager
-def trace() -> Iterator[Trace]:
-    """Record every copy that autoplace makes inside the block, on any thread."""
-    result = Trace()
-    active.append(result)
-    try:
-        yield result
-    finally:
-        active.remove(result)
-        if not active:
-            _made_at.clear()
-
-
 def record(call: object, reason: Reason, tensor: torch.Tensor, target: torch.device) -> None:
     copy = _describe(reason, tensor, tensor.device, target)
     clues = Clues()
     if reason.kind in ("input", "operand"):
         held_as, is_weight = _holder(reason.state, tensor)
-        clues = Clues(held_as, is_weight, _made_at.get(tensor))
+        clues = Clues(held_as, is_weight, made_at.get(tensor))
         if not any(clues):
             departures = _departures.setdefault(call, {})
             clues = Clues(left_at=departures.get((target, tensor.device)))
             departures[tensor.device, target] = trace_table.place_of(copy)
-    _publish(copy, clues)
+    publish(copy, clues)
 
 
 def record_gradient(reason: Reason, source: torch.Tensor, copy: torch.Tensor) -> None:
@@ -89,28 +44,22 @@ def record_gradient(reason: Reason, source: torch.Tensor, copy: torch.Tensor) ->
     if copy.grad_fn is not None:
         way_back = _describe(reason, source, copy.device, source.device)
         way_back = dataclasses.replace(way_back, kind="gradient")
-        copy.grad_fn.register_prehook(lambda gradients: None if gradients[0] is None else _publish(way_back, Clues()))
+        copy.grad_fn.register_prehook(lambda gradients: None if gradients[0] is None else publish(way_back, Clues()))
 
 
 def note_result(arguments: Iterable[Any], result: object) -> None:
     """Remember the line that made a host tensor, which is often not the line that uses it."""
-    if isinstance(result, torch.Tensor) and result.is_cpu and result not in _made_at:
+    if isinstance(result, torch.Tensor) and result.is_cpu and result not in made_at:
         items = [item for value in arguments for item in (value if isinstance(value, (tuple, list)) else (value,))]
-        origins = [_made_at.get(item) for item in items if isinstance(item, torch.Tensor)]
+        origins = [made_at.get(item) for item in items if isinstance(item, torch.Tensor)]
         if all(origins):
-            _made_at[result] = origins[0] if origins else frames.user_line()
+            made_at[result] = origins[0] if origins else frames.user_line()
 
 
 def _describe(reason: Reason, tensor: torch.Tensor, source: torch.device, target: torch.device) -> Copy:
     module = "" if reason.state is None else reason.state.path
     location = frames.user_line() if reason.kind in ("operand", "draw") else None
     return Copy(module, reason.kind, reason.name, location, source, target, tensor.numel() * tensor.element_size(), 1)
-
-
-def _publish(copy: Copy, clues: Clues) -> None:
-    with _lock:
-        for each in list(active):
-            each._add(copy, clues)
 
 
 def _holder(state: ModuleState | None, tensor: torch.Tensor) -> tuple[str | None, bool]:

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from autoplace._torch import module_api
+from autoplace.runtime.streaming.block import Block
+from autoplace.runtime.streaming.schedule import Schedule
 
 
 def compute_devices(module: nn.Module, fetched_to: torch.device | None) -> list[torch.device]:
@@ -30,6 +32,9 @@ class ModuleScan:
 
     skip_keys: frozenset[str] = frozenset()
     fetched_to: torch.device | None = None
+    block: Block | None = None  # the streamed module that this is, or is in
+    hides_weight: bool = False
+    schedules: frozenset[Schedule] = frozenset()
     home: torch.device | None = None
     devices: frozenset[torch.device] = frozenset()
     holds_user_code: bool = False

@@ -11,9 +11,11 @@ from autoplace._torch import module_api
 from autoplace.components import join
 from autoplace.interop.hooks import execution_device
 from autoplace.interop.libraries import declared_skip_keys, is_library_class
+from autoplace.interop.quantised import adapters_of, hides_weight
 from autoplace.runtime.modules.scan import ModuleScan, choose_home, compute_devices
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.runtime.options import Options
+from autoplace.runtime.streaming.block import Block
 
 # These leave their fused path under any function mode, and that changes what they give for padded positions.
 _FUSED_FORWARDS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
@@ -32,7 +34,9 @@ def scan_tree(state: ModuleState) -> list[Scanned]:
     """A module and its descendants, parents first."""
     module = state.module()
     assert module is not None
-    top = _begin(module, None, state.path, state.options, state.scan.skip_keys | state.options.skip_keys, None)
+    top = _begin(
+        module, None, state.path, state.options, state.scan.skip_keys | state.options.skip_keys, None, state.scan.block
+    )
     found, pending = {id(module): top}, [(top, iter(module_api.children(module)))]
     while pending:
         parent, children = pending[-1]
@@ -41,7 +45,9 @@ def scan_tree(state: ModuleState) -> list[Scanned]:
                 own, path = state_of(child), join(parent.path, name)
                 options = own.options if own and own.root else parent.options  # attached in its own right
                 skip_keys = parent.scan.skip_keys if options is parent.options else options.skip_keys
-                found[id(child)] = _begin(child, parent.module, path, options, skip_keys, parent.fetched_to)
+                found[id(child)] = _begin(
+                    child, parent.module, path, options, skip_keys, parent.fetched_to, parent.scan.block
+                )
                 pending.append((found[id(child)], iter(module_api.children(child))))
                 break
         else:
@@ -62,9 +68,14 @@ def _begin(
     options: Options,
     skip_keys: frozenset[str],
     fetched_to: torch.device | None,
+    block: Block | None,
 ) -> Scanned:
-    scan = ModuleScan(skip_keys, fetched_to, holds_user_code=not is_library_class(type(module)))
+    if (block := block or _block_at(module)) and not block.parked:
+        fetched_to = block.device
+    scan = ModuleScan(skip_keys, fetched_to, block, holds_user_code=not is_library_class(type(module)))
     scan.holds_reader_of_lengths = scan.holds_user_code and _takes_several_arguments(type(module))
+    if block and not block.parked:
+        scan.schedules, scan.hides_weight = frozenset([block.schedule]), hides_weight(module)
     if declared := declared_skip_keys(module):
         scan.skip_keys |= declared
     if offloaded := execution_device(module):
@@ -73,10 +84,25 @@ def _begin(
     return Scanned(module, parent, path, options, scan, fetched_to)
 
 
+def _block_at(module: nn.Module) -> Block | None:
+    """A streamed layer that peft has wrapped takes its adapter with it."""
+    inner = dict(module_api.children(module)).get("base_layer") if adapters_of(module) else None
+    for each in (module, inner):
+        if (state := state_of(each)) and (block := state.scan.block) and block.module() is each:
+            block.module = weakref.ref(module)
+            return block
+    return None
+
+
 def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
     module, scan = scanned.module, scanned.scan
     own = compute_devices(module, scan.fetched_to)
     scan.devices = frozenset(own).union(*(child.devices for child in children))
+    scan.schedules = scan.schedules.union(*(child.schedules for child in children))
+    if (block := scan.block) and not block.bound and block.module() is not module:
+        # A part without streamed weights needs no upload, and may be shared with other blocks.
+        on_host = any(weight is not None and weight.is_cpu for weight in module_api.own_weights(module))
+        scan.block = block if on_host or any(child.block for child in children) else None
     scan.home = choose_home(own, scan.devices)
     scan.holds_user_code |= any(child.holds_user_code for child in children)
     scan.holds_reader_of_lengths |= any(child.holds_reader_of_lengths for child in children)

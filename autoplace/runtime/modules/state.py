@@ -36,7 +36,7 @@ class ModuleState:
         self.scanned, self.scan, self.options, self.path, self.trust = True, scan, options, path, Trust(scan, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        slots = {"scan": ModuleScan(self.scan.skip_keys)}
+        slots = {"scan": ModuleScan(self.scan.skip_keys, block=self.scan.block)}
         return ModuleState, (self.module(), self.options, self.path, self.root and Root({}, None)), (None, slots)
 
     @property

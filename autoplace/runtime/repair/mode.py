@@ -12,7 +12,7 @@ from autoplace._torch import checkpoint_api, proofs
 from autoplace.components import suspension
 from autoplace.runtime.call_state import OUTSIDE, Call, Scope, thread
 from autoplace.runtime.checkpointing import recompute
-from autoplace.runtime.diagnostics import tracing
+from autoplace.runtime.diagnostics import trace, tracing
 from autoplace.runtime.repair import custom_functions
 from autoplace.runtime.repair.execute import Operation
 from autoplace.runtime.repair.rules import rule_for
@@ -50,7 +50,7 @@ class _RepairMode(TorchFunctionMode):
                 custom_functions.repair_backward(repair)
         else:
             result = func(*args, **kwargs)
-        if tracing.active:
+        if trace.active:
             tracing.note_result((*args, *kwargs.values()), result)
         return result
 

@@ -9,6 +9,7 @@ from torch import nn
 from autoplace._torch import tensor_api
 from autoplace.devices import CPU
 from autoplace.runtime.repair.rules import Rule, Slot
+from autoplace.runtime.streaming.block import streamed_to
 
 Arguments = dict[Slot, Any]
 
@@ -96,5 +97,6 @@ def choose_target(
     weights = [tensor for tensor in tensors if tensor.dim() and is_weight(tensor)]
     held: dict[torch.device, int] = {}
     for tensor in weights or [tensor for tensor in tensors if not tensor.is_cpu]:
-        held[tensor.device] = held.get(tensor.device, 0) + tensor.numel() * tensor.element_size()
+        device = (streamed_to(tensor) if tensor.is_cpu else None) or tensor.device
+        held[device] = held.get(device, 0) + tensor.numel() * tensor.element_size()
     return max(held, key=lambda device: (held[device], device == preferred), default=CPU)

@@ -1,4 +1,4 @@
-"""Picklable replacements for the methods of an attached model."""
+"""The methods through which callers enter a model."""
 
 from __future__ import annotations
 
@@ -14,62 +14,10 @@ from autoplace.devices import CPU
 from autoplace.errors import PlacementError
 from autoplace.runtime.calls import compiled, hooks
 from autoplace.runtime.modules.state import state_of
+from autoplace.runtime.overrides.method import Method
 
 _AUTO_COMPILE = "_valid_auto_compile_criteria"
 _ENTRY_PREFIXES = ("generate", "encode", "decode")
-
-
-class Method:
-    """Passes for the bound method that it replaces, since libraries read its signature and rebind its function."""
-
-    def __init__(self, module: nn.Module, name: str, previous: Callable[..., Any] | None) -> None:
-        self._module, self._name, self._previous = module, name, previous
-        self.__doc__ = getattr(type(module), name, previous).__doc__
-
-    @classmethod
-    def install(cls, module: nn.Module, name: str) -> None:
-        vars(module)[name] = cls(module, name, vars(module).get(name))
-
-    @staticmethod
-    def uninstall_all(module: nn.Module) -> None:
-        attributes = vars(module)
-        for name, value in list(attributes.items()):
-            if isinstance(value, Method) and value._name == name:
-                if value._previous is None:
-                    del attributes[name]
-                else:
-                    attributes[name] = value._previous
-
-    @property
-    def autoplace_wrapped(self) -> Callable[..., Any]:
-        if self._previous is not None:
-            return self._previous
-        return getattr(type(self._module), self._name).__get__(self._module)  # type: ignore[no-any-return]
-
-    __wrapped__ = autoplace_wrapped
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        kind, name, previous = type(self), self._name, self._previous
-
-        @functools.wraps(self.autoplace_wrapped.__func__)  # type: ignore[attr-defined]
-        def function(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return kind(module, name, previous)(*args, **kwargs)
-
-        return function
-
-    def _original(self) -> Callable[..., Any]:
-        # Not a bound method: after a graph break, the compiler would fetch that from the instance and get this object.
-        return self._previous or functools.partial(getattr(type(self._module), self._name), self._module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.autoplace_wrapped, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._module, self._name, self._previous)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
 
 
 class Entry(Method):

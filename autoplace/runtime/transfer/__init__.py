@@ -1,6 +1,19 @@
 """Every copy that the runtime makes between devices."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
+
+from autoplace._torch import checkpoint_api, tensor_api
+
+
+@contextlib.contextmanager
+def outside_the_model() -> Iterator[None]:
+    """For work on weights, which autograd, inference mode, transforms and checkpoints must not take for the model's."""
+    with torch.inference_mode(False), torch.no_grad(), tensor_api.outside_transforms():  # noqa: SIM117
+        with checkpoint_api.unseen_by_selective_checkpoints():
+            yield
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

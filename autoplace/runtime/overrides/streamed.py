@@ -1,0 +1,66 @@
+"""Keeps a streamed model ordinary between its calls."""
+
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from autoplace._torch import module_api
+from autoplace.components import suspension
+from autoplace.devices import CPU
+from autoplace.interop.quantised import adapters_of
+from autoplace.runtime import transfer
+from autoplace.runtime.modules.state import state_of
+from autoplace.runtime.overrides.method import Method
+from autoplace.runtime.streaming.block import Block, own_modules
+
+
+def install(module: nn.Module, block: Block) -> None:
+    wanted: dict[str, type[Method]] = {}
+    if block.module() is module:
+        wanted |= {"named_modules": SettlesFirst, module_api.LOAD: AwaitsUploads}
+    if adapters_of(module):
+        wanted |= {name: MergesOnHost for name in ("merge", "unmerge") if hasattr(type(module), name)}
+    for name, kind in wanted.items():
+        if not isinstance(vars(module).get(name), kind):
+            kind.install(module, name)
+
+
+def _block_of(module: nn.Module) -> Block | None:
+    state = None if is_compiling() or suspension.active else state_of(module)
+    return state.scan.block if state else None
+
+
+class SettlesFirst(Method):
+    """peft makes an adapter beside its host weight. Whoever looks for parameters next finds it on the device."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (block := _block_of(self._module)) and block.settle():
+            for module in own_modules(self._module):
+                install(module, block)
+        return self._original()(*args, **kwargs)
+
+
+class AwaitsUploads(Method):
+    """The host runs ahead of the device, which may still be reading the weights for the last call."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if block := _block_of(self._module):
+            block.schedule.uploader.finish()
+        return self._original()(*args, **kwargs)
+
+
+class MergesOnHost(Method):
+    """The adapter visits its weight. That copy also makes the host wait for the uploads."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._module.get_base_layer().weight.is_cpu:  # type: ignore[operator]
+            return self._original()(*args, **kwargs)
+        away = [(weight, weight.data) for weight in self._module.parameters() if not weight.is_cpu]
+        try:
+            for weight, data in away:
+                weight.data = transfer.send(data, CPU)
+            return self._original()(*args, **kwargs)
+        finally:
+            for weight, data in away:
+                weight.data = data
