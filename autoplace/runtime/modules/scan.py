@@ -2,7 +2,6 @@
 
 import dataclasses
 import weakref
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,13 +18,6 @@ def compute_devices(module: nn.Module, fetched_to: torch.device | None) -> list[
     return [device for device in devices if device.type != "meta"]
 
 
-def choose_home(own: list[torch.device], with_descendants: Collection[torch.device]) -> torch.device | None:
-    """The device to which a module's inputs go. Without one, they stay where they are."""
-    if own:
-        return own[0]
-    return next(iter(with_descendants)) if len(with_descendants) == 1 else None
-
-
 @dataclasses.dataclass(slots=True)
 class ModuleScan:
     """What `scanner.py` found in a module and its descendants."""
@@ -37,6 +29,7 @@ class ModuleScan:
     schedules: frozenset[Schedule] = frozenset()
     home: torch.device | None = None
     devices: frozenset[torch.device] = frozenset()
+    weight_values: int = 0
     holds_user_code: bool = False
     holds_reader_of_lengths: bool = False
     unwatchable: bool = False

@@ -12,7 +12,8 @@ from autoplace.components import join
 from autoplace.interop.hooks import execution_device
 from autoplace.interop.libraries import declared_skip_keys, is_library_class
 from autoplace.interop.quantised import adapters_of, hides_weight
-from autoplace.runtime.modules.scan import ModuleScan, choose_home, compute_devices
+from autoplace.placement_rule import choose_home, may_travel
+from autoplace.runtime.modules.scan import ModuleScan, compute_devices
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.runtime.options import Options
 from autoplace.runtime.streaming.block import Block
@@ -103,11 +104,14 @@ def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
         # A part without streamed weights needs no upload, and may be shared with other blocks.
         on_host = any(weight is not None and weight.is_cpu for weight in module_api.own_weights(module))
         scan.block = block if on_host or any(child.block for child in children) else None
-    scan.home = choose_home(own, scan.devices)
     scan.holds_user_code |= any(child.holds_user_code for child in children)
     scan.holds_reader_of_lengths |= any(child.holds_reader_of_lengths for child in children)
     is_fused = len(scan.devices) <= 1 and getattr(type(module), "forward", None) in _FUSED_FORWARDS
     scan.unwatchable = is_fused or module_api.is_compiled(module)
+    own_values, below = _count_own_values(module), sum(child.weight_values for child in children)
+    scan.weight_values = own_values + below
+    is_repaired = scanned.options.repair != "never" and not scan.unwatchable
+    scan.home = choose_home(own, scan.devices, is_repaired and may_travel(own_values, below))
     if scan.home is None or scan.fetched_to or scanned.options.hooks != "all":
         return
     for index, store in enumerate(module_api.stores(module)):
@@ -117,6 +121,11 @@ def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
                 scan.own_store, scan.own_key = store if isinstance(store, dict) else None, key  # TorchScript's is none
                 return
     scan.sample_weight = next((child.sample_weight for child in children if child.sample_weight), None)
+
+
+def _count_own_values(module: nn.Module) -> int:
+    weights = (weight for weight in module_api.own_weights(module) if weight is not None)
+    return sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))
 
 
 def _takes_several_arguments(kind: type) -> bool:

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from autoplace._torch import tensor_api
-from autoplace.devices import CPU
+from autoplace.placement_rule import choose_device, claim_of, is_weight
 from autoplace.runtime.repair.rules import Rule, Slot
 from autoplace.runtime.streaming.block import streamed_to
 
@@ -33,10 +31,6 @@ def replaced(value: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> 
         items = [substitute(item) if isinstance(item, torch.Tensor) else item for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
-
-
-def is_weight(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor_api.view_base(tensor), nn.Parameter)
 
 
 def written_by(rule: Rule, arguments: Arguments) -> list[torch.Tensor]:
@@ -94,9 +88,8 @@ def choose_target(
     tensors = [tensor for _, tensor in operands]
     if rule.indexes and not tensors[0].is_cpu:
         return tensors[0].device
-    weights = [tensor for tensor in tensors if tensor.dim() and is_weight(tensor)]
-    held: dict[torch.device, int] = {}
-    for tensor in weights or [tensor for tensor in tensors if not tensor.is_cpu]:
-        device = (streamed_to(tensor) if tensor.is_cpu else None) or tensor.device
-        held[device] = held.get(device, 0) + tensor.numel() * tensor.element_size()
-    return max(held, key=lambda device: (held[device], device == preferred), default=CPU)
+    return choose_device([(_computes_on(tensor), claim_of(tensor)) for tensor in tensors], preferred)
+
+
+def _computes_on(tensor: torch.Tensor) -> torch.device:
+    return (streamed_to(tensor) if tensor.is_cpu and is_weight(tensor) else None) or tensor.device

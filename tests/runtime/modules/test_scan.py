@@ -24,11 +24,32 @@ def test_home_is_parameters_then_buffers_then_the_one_device_below(rig):
     model = Pair(lambda m, x: x)
     assert arrival(placed(model, rig.b), rows()) == rig.b
     assert arrival(placed(model, split(rig)), rows()) == CPU
-    model.register_buffer("table", torch.ones(1))
+    model.register_buffer("table", torch.ones(100))
     assert arrival(placed(model, {"": rig.a, "table": rig.b}), rows()) == rig.b
     model.scale = nn.Parameter(torch.ones(1))
     assert arrival(placed(model, {"": rig.a, "scale": rig.b}), rows()) == rig.b
     assert arrival(autoplace.attach(nn.ReLU()), rows().to(rig.b)) == rig.b
+
+
+def scaled(shape):
+    model = Pair(lambda m, x: m.a(x) * m.scale)
+    model.scale = nn.Parameter(torch.full(shape, 2.0))
+    return model
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_a_parents_small_weight_comes_to_the_activations(rig, shape):
+    first, second = rig.accelerators(2)
+    x = torch.randn(64, 4)
+    attached = check(scaled(shape), {"": first, "scale": second}, x, device=first)
+    x = x.to(first)
+    with rig.watch() as seen:
+        attached(x)
+    assert [copy.nbytes for copy in seen.copies] == [attached.scale.nbytes]
+
+
+def test_without_repair_a_parents_small_weight_is_its_home(rig):
+    assert arrival(placed(scaled((1,)), {"": rig.a, "scale": rig.b, "a": rig.b}, repair="never"), rows()) == rig.b
 
 
 def test_every_submodule_has_a_pre_hook():
