@@ -36,7 +36,7 @@ class Timeline:
 
     def moment(self, stream: StreamKey) -> Clock:
         """The end of all that the stream has been given so far."""
-        return Clock().wait_for(self._streams[stream]).wait_for(self._host)
+        return Clock().wait_for(self._streams.get(stream, self._host)).wait_for(self._host)
 
     def stream_waits(self, stream: StreamKey, moment: Clock) -> None:
         self._streams[stream].wait_for(moment)

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,11 +17,27 @@ _LARGEST_SLAB = 1 << 30  # some kernels refuse to pin 2 GiB at once
 class _Usage:
     lock = threading.RLock()
     nbytes = 0
+    readers: ClassVar[set[Any]] = set()  # streams
 
     @classmethod
     def add(cls, nbytes: int) -> None:
         with cls.lock:
             cls.nbytes += nbytes
+
+
+def note_reader(stream: Any) -> None:
+    """The stream has been given uploads, which may read from the slabs."""
+    with _Usage.lock:
+        _Usage.readers.add(stream)
+
+
+def _release(nbytes: int) -> None:
+    """torch cannot trace an upload from part of a slab to the slab, and would hand that out again at once."""
+    with _Usage.lock:
+        _Usage.add(-nbytes)
+        while _Usage.readers:
+            if not (stream := _Usage.readers.pop()).query():
+                stream.synchronize()
 
 
 def power_of_two(nbytes: int) -> int:
@@ -53,7 +70,8 @@ def pin_in_place(tensors: Iterable[torch.Tensor], share: float, block_bytes: int
     """
     groups: dict[tuple[object, ...], list[torch.Tensor]] = {}
     for tensor in tensors:
-        if tensor.is_cpu and tensor.numel() and not tensor.data.is_pinned() and as_bytes(tensor.data) is not None:
+        fits_a_slab = tensor.is_cpu and 0 < tensor.nbytes <= _LARGEST_SLAB
+        if fits_a_slab and not tensor.data.is_pinned() and as_bytes(tensor.data) is not None:
             groups.setdefault((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), []).append(tensor)
     foreign = any(not group[0].untyped_storage().resizable() for group in groups.values())
     mapped = mapped_files() if foreign else []
@@ -64,7 +82,7 @@ def pin_in_place(tensors: Iterable[torch.Tensor], share: float, block_bytes: int
             return
         memory, offset = slab.numpy(), 0
         _Usage.add(size)
-        weakref.finalize(memory, _Usage.add, -size)
+        weakref.finalize(memory, _release, size).atexit = False
         for group in members:
             old = group[0].data
             # A storage of its own: savers take views of one storage for tied weights, and drop all but one.

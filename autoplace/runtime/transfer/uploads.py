@@ -57,6 +57,7 @@ class Uploader:
                         copy.copy_(source, non_blocking=True)
         finally:
             upload.arrival = self._side.record_event()
+            pinned.note_reader(self._side)
 
     def finish(self) -> None:
         """Wait on the host, which is about to write to what may still be uploading."""

@@ -16,6 +16,7 @@ every_form = pytest.mark.parametrize("reentrant", [None, False, True])
 
 @every_form
 def test_two_blocks_are_on_the_device_and_none_after_the_step(sim, reentrant):
+    gc.collect()
     (gpu, *_), model = sim.devices, autoplace.attach(Stack(reentrant=reentrant), 0, stream=True)
     step(model, gpu)
     before = sim.used_bytes[gpu]
@@ -30,6 +31,7 @@ def test_two_blocks_are_on_the_device_and_none_after_the_step(sim, reentrant):
 
 
 def test_a_graph_that_is_dropped_takes_its_block_with_it(sim):
+    gc.collect()
     (gpu, *_), model = sim.devices, autoplace.attach(Stack(), 0, stream=True)
     before = sim.used_bytes[gpu]
     output = model(torch.ones(1, 4, device=gpu))
@@ -160,3 +162,22 @@ def test_ctrl_c_at_any_function_call(sim, pin):
             same(streamed(x), want)
         assert line.races == []
     assert count > 50
+
+
+def test_pinned_memory_is_not_freed_under_an_upload(sim, monkeypatch):
+    gc.collect()
+    model = autoplace.attach(Stack(3), 0, stream=True)
+    with torch.no_grad():
+        model(torch.ones(4, device=0))
+    monkeypatch.setattr(torch.sim.Stream, "query", lambda stream: False)
+    sim.reset()
+    del model
+    gc.collect()
+    assert sim.syncs > 0
+
+
+def test_a_weight_that_is_too_large_to_pin_leaves_the_others_pinned(rig, monkeypatch):
+    monkeypatch.setattr(pinned, "_LARGEST_SLAB", 1024)
+    streamed, resident = twins(Stack(2), rig.devices[0])
+    assert [weight.is_pinned() for weight in streamed.blocks[0].up.parameters()] == [False, True]
+    check(rig, streamed, resident, rig.devices[0])
