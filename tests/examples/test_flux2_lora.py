@@ -1,24 +1,26 @@
+import gc
 import importlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from diffusers import Flux2Pipeline, Flux2Transformer2DModel
 from PIL import Image
-from transformers import Mistral3ForConditionalGeneration
 
 import autoplace
-from autoplace.testing import simulate
 from examples import captioned_images, toy_flux2
 from tests import tiny
+from tests.integration.test_ddp import free_port
 from tests.rig import CPU, MISMATCH, gradients, on, same
 
 EXAMPLES = Path(toy_flux2.__file__).parent
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
@@ -44,67 +46,129 @@ def from_disk(saved_pipeline, data):
     return [f"--model={saved_pipeline}", f"--data={data}", "--resolution=16", "--tokens=8", "--lr=1e-2"]
 
 
-def put_on_one_device(pipe, device):
-    """By hand, with no autoplace: the transformer and the VAE on `device`, and the encoder on the CPU."""
-    pipe.transformer.to(device)
-    pipe.transformer.register_forward_pre_hook(lambda _, args, kwargs: on(device, (args, kwargs)), with_kwargs=True)
-    pipe.transformer.register_forward_hook(lambda _, args, output: type(output)(sample=output.sample.cpu()))
+def on_one_device(model, device):
+    """By hand, with no autoplace."""
+    model.register_forward_pre_hook(lambda _, args, kwargs: on(device, (args, kwargs)), with_kwargs=True)
+    model.register_forward_hook(lambda _, args, output: type(output)(sample=output.sample.cpu()))
+    return model.to(device)
 
 
-@pytest.mark.parametrize("variant", ["toy", "bf16", "bf16_fp8"])
+def prepared(example, data, *arguments):
+    options = example.flags.parse(arguments)
+    return options, example.encoding.samples_of(captioned_images.find(data), options)
+
+
+def saved_state(folder):
+    state = torch.load(Path(folder, "training_state.pt"), map_location="cpu")
+    return state["weights"], state["optimizer"]
+
+
+@pytest.fixture
+def encoded(example, monkeypatch):
+    """What each run encodes: the names of the images, and the captions."""
+    runs, encode = [], example.encoding.encode
+
+    def watched(pipe, images, captions, options):
+        runs.append(([path.name for _, path in images], [caption for _, caption in captions]))
+        encode(pipe, images, captions, options)
+
+    monkeypatch.setattr(example.encoding, "encode", watched)
+    return runs
+
+
+@pytest.mark.parametrize("variant", ["toy, split", "bf16, streamed", "fp8, split", "fp8, streamed"])
 def test_losses_and_gradients_equal_the_one_device_run(rig, example, data, saved_pipeline, variant):
-    first, *_ = rig.accelerators(2)
-    arguments = [] if variant == "toy" else from_disk(saved_pipeline, data)
-    options = example.parse([*arguments, "--steps=3", *(["--fp8"] if "fp8" in variant else [])])
-    pairs = captioned_images.find(data)[:2]
+    first, second = rig.accelerators(2)
+    arguments = [] if "toy" in variant else from_disk(saved_pipeline, data)
+    options, samples = prepared(example, data, *arguments, "--steps=2", *["--fp8"] * ("fp8" in variant))
+    training, (inputs, _) = example.training, example.training.noisy_inputs(samples[0], torch.Generator())
 
-    def history(pipe, samples):
-        steps = example.train(pipe, samples, options)
-        return [(loss, {name: x.clone() for name, x in gradients(pipe.transformer).items()}) for loss in steps]
+    def history(model):
+        steps = training.train(model, training.optimizer_of(model, options), samples, options)
+        return [(loss, {name: x.clone() for name, x in gradients(model).items()}) for _, loss in steps]
 
-    whole = example.load_pipeline(options)
-    wanted_samples = example.encode(whole, pairs, options)
-    put_on_one_device(whole, first)
-
-    pipe = example.load_pipeline(options)
-    example.place(pipe, options)
-    assert len({weight.device for weight in pipe.transformer.parameters()} - {CPU}) > 1
-    assert {weight.device for weight in pipe.text_encoder.parameters()} == {CPU}
-    rtol, atol = (1e-3, 1e-5) if variant == "toy" else (5e-2, 2e-3)
-    with rig.watch() as seen:
-        samples = example.encode(pipe, pairs, options)
-    assert (first, CPU, 8 * options.tokens) in seen.copies, "the tokens never were on the first device"
-    same(samples, wanted_samples, rtol, 10 * atol)
-    same(history(pipe, samples), history(whole, samples), rtol, atol)
-
-    autoplace.detach(pipe)
-    for stage in (lambda: example.encode(pipe, pairs, options), lambda: history(pipe, samples)):
-        with pytest.raises(RuntimeError, match=MISMATCH):
-            stage()
+    whole, model = example.transformer.load(options), example.transformer.load(options)
+    if options.fp8:
+        whole.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
+    if "streamed" in variant:
+        with example.transformer.mixed_precision(whole):
+            resident = autoplace.plan(whole, {first: "1GB"}, example=inputs, train=True).peak_bytes[first]
+        options.memory = {first: resident - 5000}
+    example.transformer.place(model, inputs, options)
+    devices = {weight.device for weight in model.parameters()}
+    assert devices == {first, CPU} if "streamed" in variant else {first, second} <= devices and CPU not in devices
+    assert [weight.dtype for weight in model.parameters()] == [weight.dtype for weight in whole.parameters()]
+    same(history(model), history(on_one_device(whole, first)), *((1e-3, 1e-5) if "toy" in variant else (5e-2, 2e-3)))
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        history(autoplace.detach(model))
 
 
-def test_fp8_stores_the_frozen_weights_narrow_and_the_lora_wide(example, data, saved_pipeline):
-    model = example.load_pipeline(example.parse([*from_disk(saved_pipeline, data), "--fp8"])).transformer
+def test_narrow_blocks_never_gather_on_the_host(rig, example, data, saved_pipeline, monkeypatch):
+    options, samples = prepared(example, data, *from_disk(saved_pipeline, data), "--fp8")
+    model = example.transformer.load(options)
+    monkeypatch.setattr(autoplace, "attach", lambda model, plan: model)
+    example.transformer.place(model, example.training.noisy_inputs(samples[0], torch.Generator())[0], options)
+    frozen = [x for name, x in model.named_parameters() if "blocks" in name and not x.requires_grad]
+    assert {(x.dtype, x.is_cpu) for x in frozen if x.dim() == 2} == {(torch.float8_e4m3fn, False)}
     assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {torch.float32}
-    assert model.single_transformer_blocks[0].attn.to_qkv_mlp_proj.base_layer.weight.dtype == torch.float8_e4m3fn
 
 
 def test_every_block_gets_an_adapter_on_its_output(example):
-    names = [name for name, _ in example.load_pipeline(example.parse([])).transformer.named_modules()]
+    names = [name for name, _ in example.transformer.load(example.flags.parse([])).named_modules()]
     assert sum("attn.to_out" in name and name.endswith("lora_A") for name in names) == 2 + 4
+
+
+def test_the_encoder_streams_unless_told_not_to_and_is_freed(rig, example, data, monkeypatch):
+    encoders, load, results = [], example.encoding.load_encoders, {}
+
+    def watched(options, text):
+        pipe = load(options, text)
+        encoders.append(weakref.ref(pipe.text_encoder))
+        return pipe
+
+    monkeypatch.setattr(example.encoding, "load_encoders", watched)
+    gc.collect()
+    before = rig.used(rig.devices[0])
+    for cache, flags in {"streamed": [], "host": ["--cpu-encoder"]}.items():
+        with autoplace.trace() as traced:
+            results[cache] = list(prepared(example, data, f"--cache={cache}", *flags)[1])
+        assert sum(copy.kind == "upload" and "language_model" in copy.module for copy in traced) == (0 if flags else 30)
+        assert encoders[-1]() is None and (rig.kind != "sim" or rig.used(rig.devices[0]) == before)
+    same(results["streamed"], results["host"])
+
+
+def test_only_what_has_changed_is_encoded_again(rig, example, data, saved_pipeline, encoded):
+    model = shutil.copytree(saved_pipeline, "model")
+
+    def encodes(*flags):
+        encoded.clear()
+        prepared(example, data, *from_disk(model, data), *flags)
+        return encoded[0] if encoded else None
+
+    Image.new("L", (40, 24)).save(data / "wide.JPG")
+    (data / "wide.txt").write_text("a red square", "utf-8-sig")
+    images, captions = encodes()
+    assert (len(images), len(captions), encodes()) == (5, 4, None)
+    (data / "red.txt").write_text("a square")
+    Image.new("RGB", (32, 32), "navy").save(data / "blue.png")
+    assert encodes() == (["blue.png"], ["a square"])
+    assert list(map(len, encodes("--resolution=32"))) == [5, 0]
+    assert list(map(len, encodes("--tokens=4"))) == [0, 5]
+    for part, counts in {"vae": [5, 0], "text_encoder": [0, 5]}.items():
+        os.utime(next(Path(model, part).glob("*.safetensors")), (1, 1))
+        assert list(map(len, encodes())) == counts
 
 
 def test_a_real_model_is_refused_without_a_gpu(example, data, saved_pipeline, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-    monkeypatch.delattr(example, "load_pipeline")
+    monkeypatch.delattr(example, "run")
     with pytest.raises(SystemExit, match="needs a GPU"):
         example.main(from_disk(saved_pipeline, data))
 
 
 def test_the_default_run_learns_and_saves_an_adapter_that_diffusers_loads(tmp_path):
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, EXAMPLES / "flux2_lora.py", "--steps=8"]
-    result = subprocess.run(command, cwd=tmp_path, env=hidden, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=tmp_path, env=NO_GPU, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "simulated devices" in result.stdout
     assert re.search(r"What crossed.*sim:0.*sim:1", result.stdout, re.DOTALL)
@@ -112,43 +176,64 @@ def test_the_default_run_learns_and_saves_an_adapter_that_diffusers_loads(tmp_pa
     assert after < 0.9 * before
 
     pipe = tiny.flux2_pipeline()
-    bare = tiny.render(pipe)
-    pipe.load_lora_weights(tmp_path / "flux2-lora", weight_name="pytorch_lora_weights.safetensors")
-    assert (tiny.render(pipe) - bare).abs().max() > 1e-2
-
-
-def test_a_pipeline_on_disk_encodes_each_caption_once_and_saves_what_it_trained(
-    rig, example, data, saved_pipeline, monkeypatch
-):
-    Image.new("L", (40, 24)).save(data / "wide.JPG")
-    (data / "wide.txt").write_text("a red square", "utf-8-sig")
-    pipes, encodings, load = [], [], example.load_pipeline
-
-    def load_and_watch(options):
-        pipes.append(load(options))
-        pipes[0].text_encoder.register_forward_hook(lambda *_: encodings.append(1))
-        return pipes[0]
-
-    monkeypatch.setattr(example, "load_pipeline", load_and_watch)
-    example.main([*from_disk(saved_pipeline, data), "--steps=6", "--fp8", "--output=adapter"])
-    assert len(encodings) == 4
-
-    fresh = tiny.flux2_pipeline()
-    fresh.load_lora_weights("adapter", weight_name="pytorch_lora_weights.safetensors", adapter_name="default")
-    trained, loaded = (
-        {name: weight for name, weight in pipe.transformer.named_parameters() if "lora" in name}
-        for pipe in (pipes[0], fresh)
+    pipe.load_lora_weights(
+        tmp_path / "flux2-lora", weight_name="pytorch_lora_weights.safetensors", adapter_name="default"
     )
-    same(loaded, trained)
+    same(
+        {name: x for name, x in pipe.transformer.named_parameters() if "lora" in name},
+        saved_state(tmp_path / "flux2-lora")[0],
+    )
+    assert (tiny.render(pipe) - tiny.render(tiny.flux2_pipeline())).abs().max() > 1e-2
+
+
+def test_a_resumed_run_equals_an_unbroken_one(sim, example, data, monkeypatch, encoded):
+    arguments, draw = [f"--data={data}", "--steps=5", "--save-every=2", "--cache=cache"], example.training.draw
+
+    def interrupted(samples, number, seed):
+        if number == 3:
+            raise KeyboardInterrupt
+        return draw(samples, number, seed)
+
+    example.main([*arguments, "--output=unbroken"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(example.training, "draw", interrupted)
+        example.main(arguments)
+    assert saved_state("flux2-lora")[1][0]["step"] == 2
+    with pytest.raises(SystemExit, match="Give --rank 16"):
+        example.main([*arguments, "--resume", "--rank=4"])
+    example.main([*arguments, "--resume"])
+    same(saved_state("flux2-lora"), saved_state("unbroken"), 0, 0)
+    assert len(encoded) == 1
+
+
+def test_two_streaming_replicas_have_the_gradients_of_one_process(sim, example, data):
+    arguments = [f"--data={data}", "--steps=3", "--memory=1200KiB"]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *launch, f"--master-port={free_port()}", EXAMPLES / "flux2_lora.py", *arguments]
+    result = subprocess.run(command, env=NO_GPU, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"What crossed.*upload", result.stdout, re.DOTALL)
+
+    options, samples = prepared(example, data, *arguments, "--cpu-encoder", "--cache=own")
+    model, training = example.transformer.load(options), example.training
+    optimizer, weights = training.optimizer_of(model, options), training.trained_weights(model)
+    for step in range(3):
+        optimizer.zero_grad()
+        losses = [training.loss_of(model, *training.draw(samples, 2 * step + rank, 0)) for rank in range(2)]
+        torch.stack(losses).mean().backward()
+        torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+        optimizer.step()
+    # Adam's moments are sums of each step's gradients and of their squares.
+    got_weights, moments = saved_state("flux2-lora")
+    same(moments, optimizer.state_dict()["state"], 1e-3, 1e-6)
+    same(got_weights, weights, 1e-3, 1e-4)
 
 
 def test_latents_are_those_that_the_pipeline_decodes(example, data):
-    options, picture = example.parse([]), data / "red.png"
+    picture, pipe, seen = data / "red.png", tiny.flux2_pipeline(), {}
     Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 20).save(picture)
-    pipe = example.load_pipeline(options)
-    (sample,) = example.encode(pipe, [(picture, "a square")], options)
+    (sample,) = example.encoding.samples_of([(picture, "a square")], example.flags.parse([]))
 
-    seen = {}
     pipe.transformer.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True)
     replace = {"callback_on_step_end": lambda *_: {"latents": sample["latents"]}}
     decoded = pipe(prompt="a square", **tiny.RENDER, **replace).images
@@ -158,27 +243,12 @@ def test_latents_are_those_that_the_pipeline_decodes(example, data):
         same(sample[name], seen[name])
 
 
-def test_the_full_size_model_fits_two_32_gb_cards_only_with_fp8(sim, example, monkeypatch, data):
-    from diffusers import AutoencoderKLFlux2
-    from transformers import Mistral3Config
+def test_the_full_size_model_in_fp8_streams_on_one_card_and_not_on_two(sim, example):
+    from benchmarks.streaming_plans import full_size, plan_for
 
-    def on_meta(folder, dtype):
-        with torch.device("meta"):
-            encoder = Mistral3ForConditionalGeneration(Mistral3Config(tie_word_embeddings=False))
-            models = {"transformer": Flux2Transformer2DModel(), "vae": AutoencoderKLFlux2(), "text_encoder": encoder}
-        return Flux2Pipeline(**tiny.flux2_pipeline().components | {name: x.to(dtype) for name, x in models.items()})
-
-    def plan(*flags):
-        options = example.parse(["--model=FLUX.2-dev", f"--data={data}", *flags])
-        return example.place(example.load_pipeline(options), options)
-
-    simulate(2, "32GB")
-    monkeypatch.setattr(Flux2Pipeline, "from_pretrained", on_meta)
-    monkeypatch.setattr(autoplace, "attach", lambda pipe, plan: pipe)  # there are no weights to move
-    peaks = plan("--fp8").peak_bytes
-    assert all(15e9 < peaks[device] < 24e9 for device in sim.devices[:2])
-    with pytest.raises(autoplace.DoesNotFitError):
-        plan()
+    model, inputs = full_size(512)
+    assert not plan_for(model, inputs, cards=2, gib=32, fp8=True).streamed
+    assert 12 < plan_for(model, inputs, cards=1, gib=24, fp8=True).peak_bytes[CPU] / 2**30 < 20
 
 
 def pipeline_folder(index, parts=()):
@@ -212,10 +282,13 @@ def changed(name, content):
         (pipeline_folder({"_class_name": "FluxPipeline"}), "holds a FluxPipeline"),
         (pipeline_folder({"_class_name": "Flux2Pipeline"}, ["scheduler", "tokenizer"]), "lacks text_encoder, transf"),
         (lambda data: [f"--output={data / 'red.txt'}"], "cannot use .*red.txt"),
+        (lambda data: [f"--cache={data / 'red.txt'}"], "cannot use .*red.txt"),
+        (lambda data: ["--resume"], "--resume finds no"),
+        (lambda data: [*changed("training_state.pt", b"cut")(data), "--resume", f"--output={data}"], "cannot be read"),
     ],
 )
 def test_bad_folders_are_refused_before_any_model_loads(example, data, monkeypatch, make, message):
-    monkeypatch.delattr(example, "load_pipeline")
+    monkeypatch.delattr(example, "run")
     with pytest.raises(SystemExit, match=message):
         example.main([f"--data={data}", *make(data)])
 
@@ -226,10 +299,11 @@ def test_bad_folders_are_refused_before_any_model_loads(example, data, monkeypat
         ("--model=folder", "--model needs --data"),
         ("--resolution=500", "not a multiple of 16"),
         ("--steps=0", "not a positive number"),
+        ("--memory=24", "not an amount of memory"),
         ("--lr=nan", "not a positive number"),
     ],
 )
 def test_bad_flags_are_refused(example, capsys, argument, message):
     with pytest.raises(SystemExit):
-        example.parse([argument])
+        example.flags.parse([argument])
     assert message in capsys.readouterr().err

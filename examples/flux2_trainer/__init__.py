@@ -1,0 +1,1 @@
+"""The parts of flux2_lora.py."""
