@@ -21,7 +21,7 @@ Items = dict[Any, Any]
 class Kind(enum.Enum):
     ATOM = enum.auto()
     TENSOR = enum.auto()
-    GENERATOR = enum.auto()
+    PLACE = enum.auto()  # a generator or a device, which brings work to where it points
     TUPLE = enum.auto()
     LIST = enum.auto()
     MAPPING = enum.auto()
@@ -36,8 +36,8 @@ _ATOMS = (nn.Module, torch.Size, type, enum.Enum, types.ModuleType, types.Functi
 def _kind_of(cls: type) -> Kind:
     if issubclass(cls, torch.Tensor):
         return Kind.TENSOR
-    if issubclass(cls, torch.Generator):
-        return Kind.GENERATOR
+    if issubclass(cls, (torch.Generator, torch.device)):
+        return Kind.PLACE
     if issubclass(cls, _ATOMS) or is_cache_class(cls):
         return Kind.ATOM
     if issubclass(cls, tuple):

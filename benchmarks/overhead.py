@@ -65,6 +65,21 @@ def decoding(options):
     ]
 
 
+def own_classes(options):
+    met, ids = [], torch.arange(4, device=options.device)[None]
+    for always_watched in (False, True):
+        print("code that must be watched" if always_watched else "plain code")
+        model = workloads.own_transformer(always_watched).to(options.device)
+        twins = {layer: workloads.sharing_weights(layer, model, options.device) for layer in workloads.LAYERS}
+        twins["never"] = autoplace.attach(twins.pop("boundaries"), repair="never")
+        steps = {layer: torch.no_grad()(functools.partial(twin, ids)) for layer, twin in twins.items()}
+        multiples = multiples_of_bare(steps, 200, options.device)
+        met.append(verdict(f"{multiples['autoplace']:.3f} (at most 1.75)", multiples["autoplace"] <= 1.75))
+        if not always_watched:
+            met.append(verdict("below accelerate", multiples["autoplace"] < multiples["accelerate"]))
+    return met
+
+
 def training(options):
     met = []
     for checkpointing in (False, True):
@@ -173,7 +188,7 @@ def importing(options):
 
 
 # Simulated devices stay for the life of the process, so the parts that use them come last.
-PARTS = {part.__name__: part for part in (decoding, training, scaling, importing, calls, traffic)}
+PARTS = {part.__name__: part for part in (decoding, own_classes, training, scaling, importing, calls, traffic)}
 
 
 def main():

@@ -6,6 +6,8 @@ import torch
 from accelerate import dispatch_model
 from diffusers import Flux2Transformer2DModel
 from peft import LoraConfig
+from torch import nn
+from torch.nn import functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import autoplace
@@ -15,6 +17,62 @@ def llama(layers=32, width=64):
     torch.manual_seed(0)
     size = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 4}
     return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=layers, **size)).eval()
+
+
+class Norm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), 1e-6
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.eps).to(x.dtype))
+
+
+class Attention(nn.Module):
+    def __init__(self, width, heads=4):
+        super().__init__()
+        self.qkv, self.out, self.heads = nn.Linear(width, 3 * width), nn.Linear(width, width), heads
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        query, key, value = self.qkv(x).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind(0)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.out(mixed.transpose(1, 2).reshape(batch, length, width))
+
+
+class Block(nn.Module):
+    def __init__(self, width, norm, attention):
+        super().__init__()
+        self.norm1, self.norm2, self.attention = norm(width), norm(width), attention(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        x = x + self.attention(self.norm1(x))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class OwnTransformer(nn.Module):
+    def __init__(self, blocks, width):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(256, width), nn.Embedding(16, width)
+        self.blocks, self.head = nn.ModuleList(blocks), nn.Linear(width, 256)
+
+    def forward(self, ids):
+        x = self.embedding(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def unprovable(kind):
+    """The same code, behind a call that keeps autoplace from seeing that it needs no watching."""
+    return type(kind.__name__, (kind,), {"forward": lambda self, x: kind.forward(self, x)})
+
+
+def own_transformer(always_watched, layers=32, width=64):
+    torch.manual_seed(0)
+    block, *parts = map(unprovable, (Block, Norm, Attention)) if always_watched else (Block, Norm, Attention)
+    return OwnTransformer([block(width, *parts) for _ in range(layers)], width).eval()
 
 
 def llama_map(model, first, second):

@@ -25,11 +25,15 @@ def context_in(frame: FrameType) -> Any:
     return first if issubclass(type(first), FunctionCtx) else None
 
 
-def running_custom_function(frames: Iterable[FrameType]) -> Any:
-    """The context of the innermost one, if its forward takes the context."""
+def running_custom_functions(frames: Iterable[FrameType]) -> list[Any]:
+    """The contexts of those whose forward takes the context, innermost first."""
     if outside_custom_function() or torch.is_inference_mode_enabled():
-        return None
-    return next((context for frame in frames if (context := context_in(frame)) is not None), None)
+        return []
+    return list({id(context): context for context in map(context_in, frames) if context is not None}.values())
+
+
+def replaced_backward(context: Any) -> object:
+    return vars(context).get("apply")
 
 
 def gradient_devices(context: Any) -> list[torch.device | None]:

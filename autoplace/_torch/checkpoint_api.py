@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, GeneratorType
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils import checkpoint as torch_checkpoint
 
+from autoplace._torch import autograd_api
 from autoplace._torch.autograd_api import context_in, outside_custom_function
 from autoplace._torch.support import find
 
@@ -69,18 +70,31 @@ class Checkpoint:
                 states[torch.device(context.device_type, index)] = state
         return states
 
+    def arguments(self) -> dict[int, torch.Tensor]:
+        """By position, those that a reentrant recomputation gets as detached tensors."""
+        context = self._holder
+        return dict(zip(context.tensor_indices, context.to_save, strict=True)) if self.reentrant else {}
+
     def check_once_per_pass(self, lock: Any) -> None:
-        """torch checks a recomputation's tensors after it, and fails if another thread has used one by then."""
-        frame, checked = weakref.ref(self._holder), set()
-        check_tensors = type(self._holder).check_recomputed_tensors_match
+        """torch fetches a recomputation's inputs before it and checks its tensors after it. Both work only once."""
+        frame, checked, inputs = weakref.ref(self._holder), set(), {}
+        kind = type(self._holder)
 
         def check(backward_pass: object) -> None:
             with lock:
+                inputs[autograd_api.backward_pass()] = ()
+                inputs.pop(-1, None)
                 if backward_pass not in checked:
                     checked.add(backward_pass)
-                    check_tensors(frame(), backward_pass)
+                    kind.check_recomputed_tensors_match(frame(), backward_pass)
 
-        self._holder.check_recomputed_tensors_match = check
+        def get_inputs() -> object:
+            with lock:
+                if autograd_api.backward_pass() not in inputs:
+                    inputs[autograd_api.backward_pass()] = kind.get_inputs(frame())
+                return inputs[autograd_api.backward_pass()]
+
+        vars(self._holder).update(check_recomputed_tensors_match=check, get_inputs=get_inputs)
 
 
 def is_checkpointing(frame: FrameType) -> bool:
@@ -90,15 +104,26 @@ def is_checkpointing(frame: FrameType) -> bool:
 def running_checkpoints(frames: Iterable[FrameType]) -> Iterator[Checkpoint]:
     """Regions are told by what they hold, since torch renames its functions and their variables."""
     for frame in frames:
-        if frame.f_globals is not _CHECKPOINTING:
-            continue
-        if frame.f_code.co_name == "forward" and (context := context_in(frame)) is not None:
-            yield Checkpoint(context, "run_function")
-        for steps in frame.f_locals.values():
-            if isinstance(steps, GeneratorType) and steps.gi_frame and steps.gi_frame.f_globals is _CHECKPOINTING:
-                for held in steps.gi_frame.f_locals.values():
-                    if "recompute_fn" in getattr(held, "__dict__", ()):
-                        yield Checkpoint(held, "recompute_fn")
+        if frame.f_globals is _CHECKPOINTING and frame.f_code.co_name == "forward":  # noqa: SIM102
+            if (context := context_in(frame)) is not None:
+                yield Checkpoint(context, "run_function")
+    for pack in _packing_hooks():
+        for cell in pack.__closure__ or () if getattr(pack, "__globals__", None) is _CHECKPOINTING else ():
+            if "recompute_fn" in getattr(cell.cell_contents, "__dict__", ()):
+                yield Checkpoint(cell.cell_contents, "recompute_fn")
+
+
+def _packing_hooks() -> list[Any]:
+    """All on this thread, innermost first. torch shows only the top of their stack."""
+    found = []
+    try:
+        while (hooks := _saved_tensor_hooks(True)) is not None:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            found.append(hooks)
+    finally:
+        for hooks in reversed(found):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return [pack for pack, _ in found]
 
 
 def may_hook_saved_tensors() -> bool:
@@ -119,3 +144,7 @@ def unseen_by_selective_checkpoints() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def may_be_selective() -> bool:
+    return bool(_dispatch_modes())

@@ -53,11 +53,16 @@ def layout(modules: list[Any]) -> tuple[list[object], ...]:
 
 def behaviour(module: nn.Module) -> tuple[object, ...]:
     """What changes when other code comes to run in a call of this module."""
-    return vars(module).get("forward"), module.training, len(module._forward_pre_hooks), len(module._forward_hooks)
+    attributes = module.__dict__
+    hooks = len(attributes["_forward_pre_hooks"]), len(attributes["_forward_hooks"])
+    everyones = len(module_globals._global_forward_pre_hooks), len(module_globals._global_forward_hooks)
+    return attributes.get("forward"), module.training, hooks, everyones
 
 
 def other_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [hook for key, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()) if key != _OURS]
+    own, everyones = (module._forward_pre_hooks, module._forward_hooks), vars(module_globals)
+    tables = (*own, everyones["_global_forward_pre_hooks"], everyones["_global_forward_hooks"])
+    return [hook for table in tables for key, hook in table.items() if key != _OURS]
 
 
 # torch numbers hooks from 0 in each process, so a later hook would take the place of an unpickled one.

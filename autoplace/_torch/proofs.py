@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import sys
 import threading
@@ -59,8 +60,17 @@ def _writes_are_seen() -> bool:
     tensor = _ones()
     before, view = tensor_api.version(tensor), tensor[1:]
     view.add_(1)
-    shared = tensor_api.share_memory(tensor, view) and not tensor_api.share_memory(tensor, _ones())
+    other = _ones()
+    shared = tensor_api.memory_of(view) == tensor_api.memory_of(tensor) != tensor_api.memory_of(other)
     return shared and tensor_api.view_base(view) is tensor and tensor_api.known_version(tensor) != before
+
+
+def _hooks_can_be_collected() -> bool:
+    tensor, hooks, ran = _ones(requires_grad=True).sin(), collections.OrderedDict[int, Any](), list[Tensor]()
+    tensor_api.collect_hooks(tensor, hooks)
+    tensor.register_hook(ran.append)
+    tensor.sum().backward()
+    return len(hooks) == 1 and not ran
 
 
 def _moves_can_be_taken_over() -> bool:
@@ -88,7 +98,7 @@ class _Replaced(torch.autograd.Function):
             placed = autograd_api.gradient_devices(ctx) == [None, tensor.device]
             return None, factor * placed * autograd_api.own_backward(ctx, gradient)[1]
 
-        autograd_api.replace_backward(autograd_api.running_custom_function(_stack()), backward)
+        autograd_api.replace_backward(autograd_api.running_custom_functions(_stack())[0], backward)
         return tensor.clone()
 
     @staticmethod
@@ -161,7 +171,7 @@ def _steps_can_run_on_fakes() -> bool:
     return writes and nodes[torch.ops.aten.cos.default] == made and fake_api.tree_map_only(int, str, [1]) == ["1"]
 
 
-ATTACHING = Feature("attach", lambda: _calls_can_be_wrapped() and _writes_are_seen())
+ATTACHING = Feature("attach", lambda: _calls_can_be_wrapped() and _writes_are_seen() and _hooks_can_be_collected())
 MAPS = Feature("attach with a device map", _moves_can_be_taken_over, "Or move the weights, and attach without a map.")
 REPAIR = Feature("Operator repair", _operators_can_be_watched, "Or attach with repair='never'.")
 CUSTOM_FUNCTIONS = Feature(

@@ -1,7 +1,6 @@
 """Version counters, views and the parts of tensor subclasses."""
 
 import contextlib
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +8,35 @@ import torch
 
 from autoplace._torch.support import find
 
-share_memory: Callable[[torch.Tensor, torch.Tensor], bool] = find("torch._C:_is_alias_of")
-# For a tensor that is known to have one.
-known_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-
 
 def version(tensor: torch.Tensor) -> int | None:
-    """A number that every write raises. Inference tensors have none."""
+    """A number that every write raises. Inference tensors have none, and a transform's wrapper none of its own."""
+    while _is_transformed(tensor):
+        if _is_functional(tensor):
+            return int(_mutations(tensor))
+        tensor = _unwrapped(tensor)
     return None if tensor.is_inference() else tensor._version
+
+
+def known_version(tensor: torch.Tensor) -> int:
+    return version(tensor) or 0
+
+
+def memory_of(tensor: torch.Tensor) -> object:
+    """The same for tensors that share memory."""
+    while _is_transformed(tensor):
+        tensor = _unwrapped(tensor)
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_memory(tensor)
+    return tensor.untyped_storage()._cdata if is_plain else id(view_base(tensor))
+
+
+def collect_hooks(tensor: torch.Tensor, hooks: dict[int, Any]) -> None:
+    """Make `register_hook` on a tensor that is no leaf put the hook there, and do nothing else."""
+    tensor._backward_hooks = hooks
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    tensor._is_param = True
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,10 +66,12 @@ outside_transforms: Callable[[], Any] = find("torch._C:_DisableFuncTorch", conte
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Not a sparse tensor, nor the wrapper of a transform."""
-    is_wrapper = _is_transformed(tensor) or _is_functional(tensor)
+    """Not a sparse tensor, nor what a transform makes."""
+    is_wrapper = _is_transformed(tensor) or _is_functional(tensor) or tensor._is_zerotensor()
     return tensor.layout == torch.strided and not tensor.is_nested and not is_wrapper
 
 
 _is_transformed = find("torch._C._functorch:is_functorch_wrapped_tensor")
 _is_functional = find("torch:_is_functional_tensor")
+_unwrapped = find("torch._C._functorch:get_unwrapped")
+_mutations = find("torch:_functionalize_mutation_counter")

@@ -1,30 +1,57 @@
 """The state of the call that is running on this thread."""
 
+from __future__ import annotations
+
 import threading
 
 import torch
 
 from autoplace._torch import autograd_api
-from autoplace.devices import DeviceSwitch
+from autoplace.devices import CPU, DeviceSwitch
 from autoplace.runtime.arguments.copy_cache import CopyCache
 from autoplace.runtime.checkpointing.regions import OpenRegions, Region
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.streaming.schedule import Schedule
+from autoplace.runtime.undo import Undo
+
+_accelerator = torch.accelerator.current_accelerator
 
 
 class Scope:
     """The conditions under which one module's own code runs."""
 
-    __slots__ = ("home", "state", "unwatched_home", "wants_results_home", "watched")
+    __slots__ = (
+        "home",
+        "is_plain",
+        "mirrors_autocast",
+        "on_host",
+        "state",
+        "unwatched_home",
+        "wants_results_home",
+        "watched",
+    )
 
     def __init__(
-        self, state: ModuleState | None, home: torch.device | None, watched: bool, wants_results_home: bool = False
+        self,
+        state: ModuleState | None,
+        home: torch.device | None,
+        watched: bool,
+        wants_results_home: bool = False,
+        mirrors_autocast: bool = False,
     ) -> None:
         self.state, self.home, self.watched = state, home, watched
         # Library code on one device may go unwatched, and so must get its children's results on that device.
         self.wants_results_home = wants_results_home
+        self.mirrors_autocast = mirrors_autocast  # the host's is on because the accelerator's is
         # Children on this device can be called with nothing to set up.
         self.unwatched_home = None if watched else home
+        # On a machine without an accelerator, there is no other autocast to follow.
+        self.on_host = home == CPU and _accelerator() is not None
+        # Its operators need no look but at their tensors' devices.
+        self.is_plain = home is not None and state is not None and len(state.scan.devices) < 2 and not mirrors_autocast
+
+    def but_watched(self) -> Scope:
+        return Scope(self.state, self.home, True, self.wants_results_home, self.mirrors_autocast)
 
 
 OUTSIDE = Scope(None, None, watched=False)
@@ -38,6 +65,7 @@ class Call:
         self.regions = OpenRegions(replaying)
         self.copies = CopyCache(self.regions)
         self.at_operands = DeviceSwitch()  # in code that spans devices, the current device follows the tensors
+        self.undo: Undo = []
         self._schedules: list[Schedule] = []
 
     def will_stream(self, schedule: Schedule, entry: str | None = None) -> None:

@@ -1,13 +1,41 @@
-"""Autocast for code that runs on the host beside an accelerator."""
+"""Makes code on the host follow the accelerator's autocast: its switch, its type, and its list of wide operators."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from autoplace.autocast_rules import FLOAT32
 
-def host_autocast() -> torch.autocast | None:
-    """The context that lets code on the host follow the accelerator's autocast, if that is on."""
+_WIDE = frozenset([*FLOAT32.split(), "__pow__", "__rpow__", "__rtruediv__", "__rdiv__", "interpolate", "softmin"])
+
+
+def accelerator_dtype() -> torch.dtype | None:
+    """None if its autocast is off."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or not torch.amp.is_autocast_available(accelerator.type):
         return None
-    if not torch.is_autocast_enabled(accelerator.type):
-        return None
-    return torch.autocast("cpu", dtype=torch.get_autocast_dtype(accelerator.type))
+    return torch.get_autocast_dtype(accelerator.type) if torch.is_autocast_enabled(accelerator.type) else None
+
+
+def call_on_host(function: Callable[..., Any], name: str, mirrored: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """`mirrored` says that the host's own autocast was turned on for this, so that code can turn either one off."""
+    dtype, was_on, was = accelerator_dtype(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    if dtype is None and not mirrored:
+        return function(*args, **kwargs)
+    is_on = dtype is not None and (was_on or not mirrored)
+    if is_on and name in _WIDE and not any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):  # noqa: SIM102
+        if kwargs.get("out") is None:
+            args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
+    try:
+        torch.set_autocast_enabled("cpu", is_on)
+        torch.set_autocast_dtype("cpu", dtype or was)
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled("cpu", was_on)
+        torch.set_autocast_dtype("cpu", was)
+
+
+def _widened(value: Any) -> Any:
+    is_narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_narrow else value

@@ -103,7 +103,7 @@ def test_versions_and_views():
     with torch.inference_mode():
         tensor = torch.ones(2)
         assert tensor_api.version(tensor) is None
-        assert tensor_api.share_memory(tensor, tensor[1:]) and not tensor_api.share_memory(tensor, tensor + 1)
+        assert tensor_api.memory_of(tensor[1:]) == tensor_api.memory_of(tensor) != tensor_api.memory_of(tensor + 1)
 
 
 def test_schemas():
@@ -131,7 +131,7 @@ def test_a_custom_functions_backward_can_be_replaced():
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            assert autograd_api.running_custom_function(frames.stack()) is ctx
+            assert autograd_api.running_custom_functions(frames.stack()) == [ctx]
             assert autograd_api.gradient_devices(ctx) == [x.device]
             autograd_api.replace_backward(ctx, lambda gradient: 5 * autograd_api.own_backward(ctx, gradient))
             return 2 * x
@@ -142,7 +142,7 @@ def test_a_custom_functions_backward_can_be_replaced():
 
     x = torch.ones((), requires_grad=True)
     assert torch.autograd.grad(Double.apply(x), x) == (10,)
-    assert autograd_api.running_custom_function(frames.stack()) is None
+    assert autograd_api.running_custom_functions(frames.stack()) == []
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -127,11 +127,10 @@ def test_a_dict_of_modules(rig):
     same(modules["second"](modules["first"](x)), want)
 
 
-def test_a_shallow_copy_that_outlives_its_original_says_what_to_do():
+def test_a_shallow_copy_outlives_its_original():
     twin = copy.copy(autoplace.attach(Pair()).a)
     gc.collect()
-    with pytest.raises(autoplace.PlacementError, match="shallow copy"):
-        twin(rows())
+    assert twin(rows()).shape == (3, 4)
     assert autoplace.attach(twin)(rows()).shape == (3, 4)
 
 

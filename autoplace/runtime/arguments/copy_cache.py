@@ -2,51 +2,68 @@
 
 import torch
 
-from autoplace._torch import tensor_api
+from autoplace._torch import checkpoint_api, tensor_api
 from autoplace.runtime import transfer
 from autoplace.runtime.arguments.cached_copy import CachedCopy
+from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.checkpointing.regions import OpenRegions
 from autoplace.runtime.diagnostics import trace, tracing
 from autoplace.runtime.diagnostics.tracing import Reason
+
+_Key = tuple[int, torch.device]
 
 
 class CopyCache:
     def __init__(self, regions: OpenRegions) -> None:
         self._regions = regions
-        self._copies: dict[tuple[int, torch.device], CachedCopy] = {}
+        self._copies: dict[_Key, CachedCopy] = {}
+        self._by_memory: dict[object, set[_Key]] = {}  # that of each source and each copy
         self.unversioned: set[torch.device] = set()  # the devices of sources that have no version counter
+        self.bypassed: set[object] = set()  # memory that has been reached through `.data`
         self.requests = 0
         self.reached_host = False
 
     def fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
+        if not checkpoint_api.may_be_selective():
+            return self._fetch(source, device, reason)
+        with checkpoint_api.unseen_by_selective_checkpoints():
+            return self._fetch(source, device, reason)
+
+    def _fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
         self.requests += 1
         self.reached_host |= device.type == "cpu"
         cached, replaying = self._copies.get((id(source), device)), self._regions.replaying
+        handed_over = reason.kind in ("input", "output")
+        follows = (handed_over or torch.is_grad_enabled()) and not torch.is_inference_mode_enabled()
         if (
             cached is None
             or not cached.holds_value_of(source)
-            or (torch.is_grad_enabled() and not source.requires_grad == cached.tracked == cached.copy.requires_grad)
+            or (follows and not cached.lent and source.requires_grad != cached.copy.requires_grad)
+            or (follows and source.requires_grad and cached.node is None)
         ):
-            copy = replaying.reuse(source, device) if replaying else None
+            copy = replaying.reuse(source, device, follows) if replaying else None
             if copy is None:
-                copy = transfer.send_versioned(source, device)
+                copy = transfer.stand_in(source, device, follows and source.requires_grad)
                 if trace.active:
                     tracing.record(self, reason, source, device)
             if trace.active:
                 tracing.record_gradient(reason, source, copy)
+            relay_hooks(copy)
             cached = self._remember(source, copy, (id(source), device), reason)
+        if handed_over and type(source) is torch.Tensor and source.__dict__:
+            cached.copy.__dict__ = source.__dict__  # the same attributes, whichever of the two is given one
         for region in self._regions.open:
             region.keep(source, cached.copy)
         return cached
 
-    def _remember(
-        self, source: torch.Tensor, copy: torch.Tensor, key: tuple[int, torch.device], reason: Reason
-    ) -> CachedCopy:
+    def _remember(self, source: torch.Tensor, copy: torch.Tensor, key: _Key, reason: Reason) -> CachedCopy:
         copies = self._copies
         cached = CachedCopy(source, copy, lambda _: copies.pop(key, None))
         # A `repair()` block may last for hours, and span writes that cannot be seen.
         if reason.state and (cached.source_version is not None or reason.state.options.repair != "never"):
             copies[key] = cached
+            for tensor in (source, copy):
+                self._by_memory.setdefault(tensor_api.memory_of(tensor), set()).add(key)
             if cached.source_version is None:
                 self.unversioned.add(source.device)
         return cached
@@ -59,23 +76,31 @@ class CopyCache:
                 self._copies.pop(key, None)
         self.unversioned -= {device} if device else set(self.unversioned)
 
+    def note_bypass(self, tensor: torch.Tensor) -> None:
+        self.bypassed.add(tensor_api.memory_of(tensor))
+
     def note_write(self, tensor: torch.Tensor, unseen: bool = False) -> None:
-        """Account for a write that no version counter shows."""
-        for key, cached in list(self._copies.items()):
-            source = cached.source()
-            if source is not None and tensor_api.share_memory(source, tensor):
+        """Account for a write that a version counter may not show."""
+        memory = tensor_api.memory_of(tensor)
+        for key in list(self._by_memory.get(memory, ())):
+            cached = self._copies.get(key)
+            source = None if cached is None else cached.source()
+            if cached is not None and tensor_api.memory_of(cached.copy) == memory:
+                cached.written_unseen |= unseen or memory in self.bypassed
+                continue
+            self._by_memory[memory].discard(key)
+            if source is not None and tensor_api.memory_of(source) == memory:
                 self._copies.pop(key, None)
-            elif unseen and tensor_api.share_memory(cached.copy, tensor):
-                cached.written_unseen = True
 
     def write_back(self, source: torch.Tensor, cached: CachedCopy, reason: Reason) -> None:
         # A write that autograd did not see in the copy must stay unseen in the source, which a graph may have saved.
         unseen = tensor_api.known_version(cached.copy) == cached.copy_version
-        transfer.overwrite(*((source.data, cached.copy.detach()) if unseen else (source, cached.copy)))
-        if unseen or self.unversioned:
+        transfer.overwrite(source.data if unseen else source, cached.copy, cached.copy.grad_fn is not cached.node)
+        if unseen or self.unversioned or self.bypassed:
             self.note_write(source, unseen)
         if trace.active:
             tracing.record(self, reason._replace(kind="write"), cached.copy, source.device)
 
     def clear(self) -> None:
         self._copies.clear()
+        self._by_memory.clear()

@@ -5,26 +5,32 @@ takes torch off its fast path; a wrapper alone is not seen by `torch.compile`.
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
+from sys import getrefcount
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.jit import ScriptModule
 
 from autoplace._torch import checkpoint_api, dispatch_api, module_api
 from autoplace.components import suspension
 from autoplace.errors import PlacementError
-from autoplace.runtime.arguments.moving import Inputs, all_at, write_back
-from autoplace.runtime.call_state import thread
+from autoplace.runtime.arguments.inputs import Inputs
+from autoplace.runtime.arguments.moving import all_at, write_back
+from autoplace.runtime.call_state import Call, Scope, thread
 from autoplace.runtime.calls import compiled, module_call
 from autoplace.runtime.calls.module_call import Args, Kwargs
 from autoplace.runtime.modules import scanner
-from autoplace.runtime.modules.state import ATTRIBUTE, ModuleState, state_of
+from autoplace.runtime.modules.state import ATTRIBUTE, ModuleState, Root, state_of
 from autoplace.runtime.overrides import streamed
+from autoplace.runtime.overrides.method import Method
 from autoplace.runtime.repair.mode import MODE
 
+_REPLICATE = module_api.REPLICATE
+_ONE_HOLDER = getrefcount((_holder := {0: object()}).get(0))
 _refreshing = threading.RLock()
 
 
@@ -44,26 +50,36 @@ def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kw
 
 
 def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper. Most calls come from unwatched code on the same device, and go straight to `forward`."""
+    """The wrapper. Most calls are of a trusted module on the caller's device, and go straight to `forward`."""
     module = state.module()
-    if module is None:
-        raise PlacementError("This is a shallow copy of an attached module that is gone. Call autoplace.attach on it.")
     if is_dynamo_compiling():
-        return module_api.call_with_hooks(module, *args, **kwargs)
+        return module_api.call_with_hooks(module, *args, **kwargs)  # type: ignore[arg-type]
+    # Only a shallow copy of the module's attributes refers to this one too, and it has no other way to be noticed.
+    if module is None or getrefcount(module.__dict__.get(_REPLICATE)) != _ONE_HOLDER:
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not module and state_of(caller) is state:
+            return call_module(own_state(caller), *args, **kwargs)  # type: ignore[arg-type]
+        if module is None:
+            raise PlacementError("This is a copy of an attached module that is gone. Call autoplace.attach on it.")
     call = thread.call
     other_hooks = module_api.has_other_hooks(module)
-    if call is not None and state.trust.trusted and not other_hooks and (home := call.scope.unwatched_home) is not None:
+    if call is not None and (trust := state.trust).trusted and not other_hooks:
         # Written out in full: on a small model, each further function call here adds a percent to a step.
-        attributes, scan, trust = module.__dict__, state.scan, state.trust
+        attributes, scan, scope = module.__dict__, state.scan, call.scope
         if (
-            (scan.home == home or not scan.devices)
+            (home := scope.home) is not None
+            and (scan.home == home or not scan.devices)
             and (scan.own_store is None or getattr(scan.own_store.get(scan.own_key), "device", None) == home)
             and (scan.block is None or (scan.block.bound and not scan.hides_weight))
             and attributes.get("forward") is trust.forward
             and attributes.get("training") is trust.training
             and checkpoint_api.region_mark() == call.regions.mark
+            and (trust.closed is None or trust.closed.holds(module, args, kwargs))
         ):
-            if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+            if scope.watched:
+                if scope.is_plain and not (scope.on_host or call.copies.unversioned or state.root):
+                    return _call_unwatched(call, state, module, args, kwargs)
+            elif len(args) == 1 and not kwargs and type(args[0]) is Tensor:
                 if args[0].device == home:
                     return module.forward(args[0])
             elif all_at(home, (*args, *kwargs.values())):
@@ -72,6 +88,23 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
         return module_api.call_with_hooks(module, *args, **kwargs)
     function = functools.partial(module_api.call_with_hooks, module) if other_hooks else module.forward
     return enter(state, module, "forward", function, args, kwargs)
+
+
+def _call_unwatched(call: Call, state: ModuleState, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    """A trusted module under watched code on its own device."""
+    outer, lifted = call.scope, dispatch_api.lift_mode(MODE)
+    try:
+        home: Any = outer.home
+        if not all_at(home, (*args, *kwargs.values()) if kwargs else args):
+            return enter(state, module, "forward", module.forward, args, kwargs)
+        call.scope = Scope(state, home, False, state.trust.is_library)
+        return module.forward(*args, **kwargs)
+    finally:
+        if call.scope is not outer and call.scope.watched:
+            dispatch_api.lift_mode(MODE)
+        call.scope = outer
+        if lifted:
+            dispatch_api.push_mode(MODE)
 
 
 def call_compiled(state: ModuleState, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +130,10 @@ def enter(
             refresh(state)
         if call is None or outermost:
             return module_call.run_outermost(state, module, method, function, args, kwargs)
-        return module_call.run(call, state, module, method, function, args, kwargs)
+        was_watched = call.scope.watched
+        result = module_call.run(call, state, module, method, function, args, kwargs)
+        lifted |= call.scope.watched and not was_watched
+        return result
     finally:
         if lifted:
             dispatch_api.push_mode(MODE)
@@ -149,24 +185,57 @@ def install(state: ModuleState) -> ModuleState:
     attributes[ATTRIBUTE] = state
     attributes[module_api.CALL] = functools.partial(call_module, state)
     attributes[module_api.REPLICATE] = functools.partial(replicate, state)
+    if isinstance(state.module(), fx.GraphModule):
+        attributes["__reduce_ex__"] = functools.partial(_reduce_graph_module, state)
     return state
 
 
 def uninstall(module: nn.Module) -> None:
     attributes = vars(module)
-    for name in (ATTRIBUTE, module_api.CALL, module_api.REPLICATE):
+    for name in (ATTRIBUTE, module_api.CALL, module_api.REPLICATE, "__reduce_ex__"):
         attributes.pop(name, None)
     if _wraps_compiled_call(attributes.get(module_api.COMPILED_CALL)):
         attributes[module_api.COMPILED_CALL] = attributes[module_api.COMPILED_CALL].args[1]
     module_api.set_hooks(module, None)
 
 
+def own_state(module: nn.Module) -> ModuleState | None:
+    """A shallow copy begins with the original's state and methods, which would run the original."""
+    state = state_of(module)
+    if state is None or state.module() is module:
+        return state
+    Method.rebind_all(module)
+    return install(ModuleState(module, state.options, state.path, state.root))
+
+
 def replicate(state: ModuleState) -> nn.Module:
-    """DataParallel copies a module's attributes, and ours would make the replica run the original."""
+    """DataParallel makes shallow copies."""
     module = state.module()
     replica: nn.Module = getattr(type(module), module_api.REPLICATE)(module)
-    attributes = vars(replica)
-    for name in [name for name, value in attributes.items() if hasattr(type(value), "autoplace_wrapped")]:
-        del attributes[name]
-    install(ModuleState(replica, state.options, state.path, state.root))
+    own_state(replica)
     return replica
+
+
+def _reduce_graph_module(state: ModuleState, protocol: int) -> tuple[Any, ...]:
+    """It is rebuilt from its attributes, so none of them may refer to it."""
+    module: Any = state.module()
+    rebuild, (attributes, *rest) = module.__reduce__()
+    methods = {name: type(value) for name, value in attributes.items() if isinstance(value, Method)}
+    ours = {ATTRIBUTE, module_api.CALL, module_api.REPLICATE, "__reduce_ex__", *methods}
+    plain = {name: value for name, value in attributes.items() if name not in ours}
+    return _rebuild_graph_module, (
+        rebuild,
+        (plain, *rest),
+        methods,
+        state.options,
+        state.path,
+        state.root and Root({}, None),
+    )
+
+
+def _rebuild_graph_module(rebuild: Any, parts: Args, methods: dict[str, type[Method]], *settings: Any) -> nn.Module:
+    module: nn.Module = rebuild(*parts)
+    install(ModuleState(module, *settings))
+    for name, kind in methods.items():
+        kind.install(module, name)
+    return module

@@ -1,5 +1,6 @@
 """Runs one module call at the module's home, and hands an outermost call's result to its caller."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,15 @@ from autoplace._torch import autograd_api, checkpoint_api, dispatch_api
 from autoplace.containers import leaves, tensors_in
 from autoplace.devices import CPU, DeviceSwitch, is_accelerator
 from autoplace.interop import hub_kernels
-from autoplace.runtime.arguments.moving import Inputs, Results, all_at
+from autoplace.runtime.arguments.inputs import Inputs, Results
+from autoplace.runtime.arguments.moving import all_at
 from autoplace.runtime.call_state import OUTSIDE, Call, Scope, thread
-from autoplace.runtime.checkpointing import recompute
+from autoplace.runtime.checkpointing import recompute, turns
 from autoplace.runtime.diagnostics import messages
-from autoplace.runtime.host_autocast import host_autocast
+from autoplace.runtime.host_autocast import accelerator_dtype
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.repair.mode import MODE
+from autoplace.runtime.undo import unwind
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -43,6 +46,9 @@ def run_outermost(
     result = None
     try:
         thread.call = call
+        if outer is None or outer.scope.state is None:
+            call.undo.append(turns.end_forward)
+            turns.begin_forward()
         for schedule in state.scan.schedules if state.scan.fetched_to is None else ():
             call.will_stream(schedule, f"{state.path}.{method}")
         result = run(call, state, module, method, function, args, kwargs, destination)
@@ -52,10 +58,19 @@ def run_outermost(
         raise
     finally:
         thread.call = outer
-        # Ctrl-C can come between any two lines.
-        while dispatch_api.mode_count() > modes and dispatch_api.lift_mode(MODE):
-            pass
-        call.close(result)
+        try:
+            _finish(call, modes, result)
+        except BaseException:  # Ctrl-C can come as any function begins
+            _finish(call, modes, None)
+            raise
+
+
+def _finish(call: Call, modes: int, result: object) -> None:
+    while dispatch_api.mode_count() > modes and dispatch_api.lift_mode(MODE):
+        pass
+    call.at_operands.back()
+    unwind(call.undo)
+    call.close(result)
 
 
 def run(
@@ -71,74 +86,118 @@ def run(
     """The repair mode must be off. `destination` is where the result goes, if not where it is made."""
     if checkpoint_api.region_mark() != call.regions.mark:
         recompute.follow_regions(call, MODE)
-    outer, home, repairs = call.scope, state.scan.home, state.options.repair != "never"
-    watched = state.trust.should_watch(module) or (repairs and method != "forward")
-    wants_results_home = repairs and state.trust.is_library and method == "forward" and len(state.scan.devices) == 1
-    if not state.scan.devices:  # a weightless module is part of the code that calls it
-        watched |= repairs and not state.scan.unwatchable and (outer.watched or outer.state is None)
-    scope = Scope(state, home if state.scan.devices else outer.home, watched, wants_results_home)
-    inputs, transfers, current, autocast = None, call.copies.requests, DeviceSwitch(), None
-    given = args, kwargs
+    outer, scan, trust, repairs = call.scope, state.scan, state.trust, state.options.repair != "never"
+    home, may_watch = scan.home if scan.devices else outer.home, repairs and not scan.unwatchable
+    watched = trust.should_watch(module, args, kwargs) or (repairs and method != "forward")
+    if not scan.devices:  # a weightless module is part of the code that calls it
+        watched |= may_watch and (outer.watched or outer.state is None)
+    wants_results_home = repairs and trust.is_library and method == "forward" and len(scan.devices) == 1
+    inputs, requests, depth, given = None, call.copies.requests, len(call.undo), (args, kwargs)
     try:
-        call.scope = scope
+        call.scope = Scope(state, home, watched, wants_results_home, outer.mirrors_autocast)
         if call.at_operands.device is not None:
             call.at_operands.back()
-        if not state.scan.devices:
-            current.to(caller_device(state, method, args, kwargs))
+        for region in call.regions.open:
+            region.note_module_call()
+        if not scan.devices:
+            _make_current(call, caller_device(state, method, args, kwargs))
         elif home is not None:
             call.latest_home = home
             for region in call.regions.open:
                 region.will_use(home)
-            if not (all_at(home, args) and all_at(home, kwargs.values())):
+            if not (all_at(home, args) and all_at(home, kwargs.values())) and not isinstance(function, Step):
                 inputs = Inputs(call, state, home, defer_metadata=repairs and _may_read_metadata(state, args, kwargs))
+                call.undo.append(inputs.release)
                 args, kwargs = inputs.move_all(state.parameter_names(method)[0], args, kwargs)
-                if inputs.left_behind and repairs and not watched and not state.scan.unwatchable:
-                    scope = call.scope = Scope(state, home, True, wants_results_home)
-            if home.type != "cpu":
-                current.to(home)
-            elif outer.home != CPU and (autocast := host_autocast()):
-                autocast.__enter__()
-        if (
-            call.copies.unversioned
-            and not scope.watched
-            and (scope.home is None or scope.home in call.copies.unversioned)
-        ):
-            call.copies.forget_unversioned(scope.home)
-        if (block := state.scan.block) is None or block.parked:
-            result = _invoke(scope, function, args, kwargs)
+                if inputs.left_behind and may_watch:
+                    call.scope = call.scope.but_watched()
+            _make_current(call, home)
+        if CPU in scan.devices or outer.mirrors_autocast:
+            _mirror_autocast(call, state)
+        scope = call.scope
+        if call.copies.unversioned and not scope.watched and (home is None or home in call.copies.unversioned):
+            call.copies.forget_unversioned(home)
+        if (block := scan.block) is None or block.parked:
+            result = _invoke(call, function, args, kwargs)
         else:
             call.will_stream(block.schedule)
             with block.on_device():
-                result = _invoke(scope, function, args, kwargs)
-                if state.scan.hides_weight:
+                result = _invoke(call, function, args, kwargs)
+                if scan.hides_weight:
                     block.lend_to_graph(module, result)
-        if watched and method == "forward":
-            state.trust.note_clean_run()
+        if scope.watched and method == "forward":
+            if home is not None and not _stays_at(home, result):
+                trust.revoke()
+            trust.note_clean_run(module)
         # It may have fetched something from elsewhere, or have a home of its own.
-        if outer.wants_results_home and (call.copies.requests != transfers or home not in (None, outer.home)):
+        if outer.wants_results_home and (call.copies.requests != requests or home not in (None, outer.home)):
             destination = outer.home
         results = Results(call, state, destination, given) if destination else None
         if inputs is not None:
             inputs.write_back(results)
-        return results.move(result, "output") if results else result
+            if outer.watched or destination:
+                result = inputs.with_originals(result)
+        result = results.move(result, "output") if results else result
+        if repairs and outer.unwatched_home and call.scope.watched and not _stays_at(outer.unwatched_home, result):
+            outer = _watched_from_now_on(outer)
+        return result
     finally:
         call.scope = outer
         if call.at_operands.device is not None:
             call.at_operands.back()
-        if current.device is not None:
-            current.back()
-        if autocast is not None:
-            autocast.__exit__(None, None, None)
+        if len(call.undo) > depth:
+            unwind(call.undo, depth)
 
 
-def _invoke(scope: Scope, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    if not scope.watched:
-        return function(*args, **kwargs)
+class Step(functools.partial[Any]):
+    """One step of a generator. It gets the method's arguments only because they say where the caller is."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__()
+
+
+def _make_current(call: Call, device: torch.device | None) -> None:
+    if device is not None and device.index is not None:
+        current = DeviceSwitch()
+        call.undo.append(current.back)
+        current.to(device)
+
+
+def _mirror_autocast(call: Call, state: ModuleState) -> None:
+    scope, dtype = call.scope, accelerator_dtype()
+    if dtype is not None and not scope.mirrors_autocast and scope.home == CPU:
+        mirror = torch.autocast("cpu", dtype)
+        leave = functools.partial(mirror.__exit__, None, None, None)
+        mirror.__enter__()
+        call.undo.append(leave)
+    elif not scope.mirrors_autocast:
+        return
+    watched = scope.watched or (scope.home == CPU and not state.scan.unwatchable)
+    call.scope = Scope(state, scope.home, watched, scope.wants_results_home, mirrors_autocast=True)
+
+
+def _stays_at(home: torch.device, result: object) -> bool:
+    if type(result) is torch.Tensor:
+        return result.device == home
+    return all(tensor.device == home for tensor in tensors_in(result))
+
+
+def _watched_from_now_on(scope: Scope) -> Scope:
+    """Unwatched code is about to get a tensor from elsewhere. Under another mode, ours could not be removed in turn."""
+    state = scope.state
+    if state is None or state.scan.unwatchable or state.options.repair == "never" or dispatch_api.mode_count():
+        return scope
+    return scope.but_watched() if state.scan.holds_user_code else scope
+
+
+def _invoke(call: Call, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     try:
-        dispatch_api.push_mode(MODE)
+        if call.scope.watched:
+            dispatch_api.push_mode(MODE)
         return function(*args, **kwargs)
     finally:
-        dispatch_api.lift_mode(MODE)
+        if call.scope.watched:
+            dispatch_api.lift_mode(MODE)
 
 
 def _may_read_metadata(state: ModuleState, args: Args, kwargs: Kwargs) -> bool:

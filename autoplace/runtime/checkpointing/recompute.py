@@ -1,25 +1,28 @@
-"""Makes the recomputation of a checkpointed region repeat its forward pass.
+"""Makes the recomputation of a checkpointed region, or a custom function's backward, continue its forward pass.
 
 torch recomputes on another thread, without our mode, and replays random state only on the devices of the arguments.
 So when a region is first seen, its recompute function is wrapped in one that restores all that is missing.
 """
 
-import contextlib
-import threading
-from collections.abc import Iterator
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, proofs
+from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, proofs, tensor_api
 from autoplace.devices import DeviceSwitch
-from autoplace.runtime.call_state import Call, thread
+from autoplace.runtime import host_autocast, transfer
+from autoplace.runtime.call_state import Call, Scope, thread
+from autoplace.runtime.checkpointing import turns
 from autoplace.runtime.checkpointing.regions import Region
 from autoplace.runtime.diagnostics import frames
-
-# Each device recomputes on its own thread, and torch rewinds the generator of every argument's device. Without turns,
-# one thread rewinds a generator from which another is drawing.
-_turn = threading.RLock()
+from autoplace.runtime.undo import Undo, unwind
 
 
 def require_support() -> None:
@@ -28,69 +31,126 @@ def require_support() -> None:
         proofs.CHECKPOINTING.require()
 
 
-def follow_regions(call: Call, mode: TorchFunctionMode) -> None:
+def follow_regions(call: Call, mode: TorchFunctionMode, devices_met: bool = False) -> None:
     """Find the regions that this thread is in. It must run before anything changes `call.scope`."""
     mark, regions = checkpoint_api.region_mark(), []
     if mark is not None:
         require_support()
-        for checkpoint in checkpoint_api.running_checkpoints(frames.stack(up_to=Recomputation.__call__.__code__)):
+        # Without this frame, which would otherwise refer to itself.
+        stack = [] if autograd_api.outside_custom_function() else [*frames.stack(Recomputation.__call__.__code__)][1:]
+        for checkpoint in checkpoint_api.running_checkpoints(stack):
             if not checkpoint.has_begun:
                 mark = object()  # look again
                 continue
             if not isinstance(found := checkpoint.recompute, Recomputation):
-                found = checkpoint.recompute = Recomputation(checkpoint, call, mode)
+                proofs.CHECKPOINTING.require()
+                found = checkpoint.recompute = _of_checkpoint(checkpoint, call, mode)
             regions.append(found.region)
+        for context in autograd_api.running_custom_functions(
+            x for x in stack if not checkpoint_api.is_checkpointing(x)
+        ):
+            backward = autograd_api.replaced_backward(context)
+            if backward is None and (devices_met or not call.scope.is_plain) and hasattr(context, "needs_input_grad"):
+                proofs.CUSTOM_FUNCTIONS.require()
+                autograd_api.replace_backward(context, backward := _of_custom_function(context, call, mode))
+            regions += [backward.region] if isinstance(backward, Recomputation) else []
     call.regions.update(mark, regions)
 
 
-@contextlib.contextmanager
-def turn_given_up() -> Iterator[None]:
-    """For a backward pass inside a recomputation, which may wait for a thread that waits for its turn."""
-    held = 0
-    with contextlib.suppress(RuntimeError):
-        while True:
-            _turn.release()
-            held += 1
-    try:
-        yield
-    finally:
-        for _ in range(held):
-            _turn.acquire()
+def _of_checkpoint(checkpoint: checkpoint_api.Checkpoint, call: Call, mode: TorchFunctionMode) -> Recomputation:
+    function, region = checkpoint.recompute, Region(checkpoint.take_random_states())
+    given = checkpoint.arguments().items()
+    if weights := [index for index, tensor in given if isinstance(tensor_api.view_base(tensor), nn.Parameter)]:
+        function = functools.partial(_with_weights, function, weights)
+    if not checkpoint.reentrant:
+        checkpoint.check_once_per_pass(turns.turn)
+    return Recomputation(function, region, call.scope, call.latest_home, mode, once=not checkpoint.reentrant)
+
+
+def _with_weights(function: Callable[..., Any], positions: list[int], *args: Any) -> Any:
+    """An operator runs where a weight is, so a detached weight must still be known as one."""
+    for position in positions:
+        tensor_api.mark_as_parameter(args[position])
+    return function(*args)
+
+
+def _of_custom_function(context: Any, call: Call, mode: TorchFunctionMode) -> Recomputation:
+    """Its hand-written backward meets the same devices, and may be another library's recomputation."""
+    function = functools.partial(_placed_backward, weakref.ref(context))
+    return Recomputation(function, Region({}, recomputes=False), call.scope.but_watched(), call.latest_home, mode)
+
+
+def _placed_backward(reference: Callable[[], Any], *gradients: Any) -> Any:
+    results = autograd_api.own_backward(reference(), *gradients)
+    results = results if isinstance(results, tuple) else (results,)
+    placed = [
+        transfer.send(result, device) if device and isinstance(result, torch.Tensor) else result
+        for result, device in zip(results, autograd_api.gradient_devices(reference()), strict=False)
+    ]
+    return (*placed, *results[len(placed) :])
 
 
 class Recomputation:
-    """Takes the place of the function with which torch recomputes a region."""
+    """Runs a function in backward under the conditions of its forward pass."""
 
-    def __init__(self, checkpoint: checkpoint_api.Checkpoint, call: Call, mode: TorchFunctionMode) -> None:
-        self._recompute = checkpoint.recompute
-        self._scope, self._latest_home, self._mode = call.scope, call.latest_home, mode
-        self.region = Region(checkpoint.take_random_states())
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        region: Region,
+        scope: Scope,
+        latest_home: torch.device | None,
+        mode: TorchFunctionMode,
+        once: bool = False,
+    ) -> None:
+        self._function, self.region = function, region
+        self._scope, self._latest_home, self._mode = scope, latest_home, mode
         # A non-reentrant region that spans devices can be asked for by two threads in one backward pass.
-        self._passes: set[int] | None = None if checkpoint.reentrant else set()
-        if not checkpoint.reentrant:
-            checkpoint.check_once_per_pass(_turn)
-        if call.scope.home is not None:
-            self.region.will_use(call.scope.home)
+        self._passes: set[int] | None = set() if once else None
+        # torch restores autocast only for the arguments' kind of device.
+        self._autocast = host_autocast.accelerator_dtype() if region.recomputes else None
+        if scope.home is not None:
+            region.will_use(scope.home)
 
     def __call__(self, *args: Any) -> Any:
-        with _turn, contextlib.ExitStack() as undo:
+        undo: Undo = []
+        with turns.turn:
             if self._passes is not None and (backward_pass := autograd_api.backward_pass()) != -1:
                 if backward_pass in self._passes:
                     return None
                 self._passes.add(backward_pass)
-            if dispatch_api.lift_mode(self._mode):
-                undo.callback(dispatch_api.push_mode, self._mode)
-            self.region.rewind_generators(undo)
-            current, call = DeviceSwitch(), Call(self._scope, self.region, self._latest_home)
-            undo.callback(current.back)
-            undo.callback(call.at_operands.back)
-            current.to(self._scope.home)
-            undo.callback(call.close)
-            undo.callback(setattr, thread, "call", thread.call)
-            thread.call = call
-            if (block := self._scope.state and self._scope.state.scan.block) and not block.parked:
-                call.will_stream(block.schedule)
-                undo.enter_context(block.on_device())
-            if self._scope.watched:
-                undo.enter_context(self._mode)
-            return self._recompute(*args)
+            try:
+                self._restore(undo)
+                return self._function(*args)
+            finally:
+                try:
+                    unwind(undo)
+                except BaseException:
+                    unwind(undo)
+                    raise
+
+    def _restore(self, undo: Undo) -> None:
+        scope, current = self._scope, DeviceSwitch()
+        if dispatch_api.lift_mode(self._mode):
+            undo.append(functools.partial(dispatch_api.push_mode, self._mode))
+        if self.region.must_rewind():
+            turns.await_forwards()
+        self.region.rewind_generators(undo)
+        call = Call(scope, self.region, self._latest_home)
+        undo += [current.back, call.at_operands.back, call.close, functools.partial(unwind, call.undo)]
+        undo.append(functools.partial(setattr, thread, "call", thread.call))
+        current.to(scope.home)
+        thread.call = call
+        if self._autocast and (accelerator := torch.accelerator.current_accelerator()):
+            _enter(torch.autocast(accelerator.type, self._autocast), undo)
+        if (block := scope.state and scope.state.scan.block) and not block.parked and self.region.recomputes:
+            call.will_stream(block.schedule)
+            _enter(block.on_device(), undo)
+        undo.append(functools.partial(dispatch_api.lift_mode, self._mode))
+        if scope.watched:
+            dispatch_api.push_mode(self._mode)
+
+
+def _enter(context: Any, undo: Undo) -> None:
+    leave = functools.partial(context.__exit__, None, None, None)
+    context.__enter__()
+    undo.append(leave)

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from autoplace.devices import CPU
 from autoplace.errors import PlacementError
 from autoplace.runtime.calls import compiled, hooks
+from autoplace.runtime.calls.module_call import Step
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.overrides.method import Method
 
@@ -24,25 +25,28 @@ class Entry(Method):
     """A method through which callers enter the model, such as `generate`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, state, function = self._module, state_of(self._module), self._original()
+        module, function = self._module, self._original()
+        state = state_of(module) if is_compiling() else hooks.own_state(module)
         if state is None:  # detached while another library held on to this
             return function(*args, **kwargs)
         if is_compiling():
             return compiled.run_entry(state, module, self._name, function, args, kwargs)
-        result = hooks.enter(state, module, self._name, function, args, kwargs)
+        if self._name != "forward" and state.options.repair != "never" and inspect.isgeneratorfunction(function):
+            result = function(*args, **kwargs)  # copies would part from the caller's objects between the steps
+        else:
+            result = hooks.enter(state, module, self._name, function, args, kwargs)
         if not inspect.isgenerator(result):
             return result
-        # Each step gets the arguments again, which say where the caller is.
         return _in_steps(result, lambda step: hooks.enter(state, module, self._name, step, args, kwargs))
 
 
-def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[Callable[..., Any]], Any]) -> Generator[Any, Any, Any]:
+def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[Step], Any]) -> Generator[Any, Any, Any]:
     """A generator's body runs after its call has returned, so each step is a call of its own."""
     sent = None
     try:
         while True:
             try:
-                value = run(lambda *_, sent_=sent, **__: steps.send(sent_))
+                value = run(Step(steps.send, sent))
             except StopIteration as stop:
                 return stop.value
             sent = yield value

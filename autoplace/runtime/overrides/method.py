@@ -1,18 +1,39 @@
 """A picklable replacement for one method of one module."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from autoplace.runtime.modules.state import ATTRIBUTE
 
 
 class Method:
     """Passes for the bound method that it replaces, since libraries read its signature and rebind its function."""
 
     def __init__(self, module: nn.Module, name: str, previous: Callable[..., Any] | None) -> None:
-        self._module, self._name, self._previous = module, name, previous
+        self._name, self._previous, self._class, self._attributes = name, previous, type(module), vars(module)
+        # A strong reference would leave `del model` to the garbage collector.
+        self._reference = weakref.ref(module, functools.partial(_withdraw, vars(module), name, previous))
+        self._successor: nn.Module | None = None
         self.__doc__ = getattr(type(module), name, previous).__doc__
+
+    @property
+    def _module(self) -> nn.Module:
+        """As a bound method would, this keeps working when it is all that is left of its module."""
+        module = self._reference()
+        if module is None and self._successor is None:
+            self._successor = object.__new__(self._class)
+            vars(self._successor).update(self._attributes)
+        return self._successor if module is None else module  # type: ignore[return-value]
+
+    @staticmethod
+    def rebind_all(module: nn.Module) -> None:
+        for name, value in list(vars(module).items()):
+            if isinstance(value, Method) and value._name == name:
+                vars(module)[name] = type(value)(module, name, value._previous)
 
     @classmethod
     def install(cls, module: nn.Module, name: str) -> None:
@@ -37,6 +58,10 @@ class Method:
     __wrapped__ = autoplace_wrapped
 
     @property
+    def autoplace_replaces_nothing(self) -> bool:
+        return self._previous is None
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         kind, name, previous = type(self), self._name, self._previous
 
@@ -58,3 +83,14 @@ class Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+def _withdraw(attributes: dict[str, Any], name: str, previous: object, reference: object) -> None:
+    """The module is going. Break the cycles between its attributes and its methods."""
+    if isinstance(method := attributes.get(name), Method) and method._reference is reference:
+        if previous is None:
+            del attributes[name]
+        else:
+            attributes[name] = previous
+    if (state := attributes.get(ATTRIBUTE)) is not None:
+        state.adopt(state.scan, state.options, state.path)

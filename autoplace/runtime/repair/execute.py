@@ -1,21 +1,27 @@
 """Runs one operator whose tensors may be on different devices."""
 
-import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from autoplace.devices import CPU, is_accelerator
+from autoplace.devices import CPU
+from autoplace.runtime import transfer
 from autoplace.runtime.arguments.cached_copy import CachedCopy
-from autoplace.runtime.call_state import Call
-from autoplace.runtime.checkpointing import recompute
+from autoplace.runtime.call_state import Call, Scope
+from autoplace.runtime.checkpointing import turns
 from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.diagnostics.tracing import Reason
-from autoplace.runtime.host_autocast import host_autocast
+from autoplace.runtime.host_autocast import call_on_host
 from autoplace.runtime.repair import target as operands
 from autoplace.runtime.repair.rules import Rule
 from autoplace.runtime.repair.target import Arguments, Operand
+
+
+def computes_on_host(scope: Scope) -> bool:
+    """Whether host tensors there stand for the accelerator's, and not for what the model keeps on the host anyway."""
+    return scope.home == CPU or (scope.state is not None and CPU in scope.state.scan.devices)
 
 
 class Operation:
@@ -33,12 +39,17 @@ class Operation:
         written = operands.written_by(rule, self.arguments)
         statistics = operands.updated_statistics(rule, self.arguments)
         if rule.starts_backward:
-            with recompute.turn_given_up():
+            with turns.given_up():
                 return self._invoke()
+        if rule.reaches_data:
+            call.copies.note_bypass(self.arguments[0])
+            if rule.name == "__set__":
+                call.copies.note_write(self.arguments[0])
+            return self._invoke()
         if rule.pairs_lists:
             self._pair_lists()
         result = self._invoke() if rule.mixes else self._invoke_together(written)
-        for tensor in written if call.copies.unversioned else ():
+        for tensor in written if call.copies.unversioned or call.copies.bypassed else ():
             call.copies.note_write(tensor)
         for tensor in statistics:
             call.copies.note_write(tensor, unseen=True)
@@ -66,10 +77,10 @@ class Operation:
         if target == CPU:  # a kernel on the host fetches nothing
             bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
         self._send([each for each in bound if not operands.may_stay(rule, each)], target)
-        autocast = host_autocast() if self.moved and not is_accelerator(target) else None
+        if target == CPU and (self.moved or computes_on_host(self.call.scope)):
+            self.function = functools.partial(call_on_host, self.function, rule.name, self.call.scope.mirrors_autocast)
         try:
-            with autocast or contextlib.nullcontext():
-                return self._invoke()
+            return self._invoke()
         except (RuntimeError, ValueError, AssertionError) as error:
             # Only by refusing them does a custom operator say that it wants its lengths on the device.
             lengths = [each for each in operands.tensors_in(self.arguments) if operands.is_lengths(rule, each.tensor)]
@@ -81,6 +92,10 @@ class Operation:
     def _pair_lists(self) -> None:
         """Each position of the lists is an operation of its own, on the device that the first list has there."""
         (_, leaders), *others = [item for item in self.arguments.items() if isinstance(item[1], (tuple, list))]
+        for slot, value in self.arguments.items():
+            if isinstance(value, torch.Tensor) and leaders:  # one factor for all
+                spread = len({leader.device for leader in leaders}) > 1 and value.dim() == 0
+                self.arguments[slot] = transfer.send(value, CPU) if spread else self._beside(leaders[0], value)
         for slot, items in others:
             if len(items) == len(leaders):
                 self.arguments[slot] = [self._beside(leader, item) for leader, item in zip(leaders, items, strict=True)]

@@ -1,39 +1,66 @@
 """Operator repair: brings tensors together where they meet outside a submodule call."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from autoplace._torch import checkpoint_api, proofs
+from autoplace._torch import autograd_api, dispatch_api, proofs
+from autoplace._torch.checkpoint_api import region_mark
 from autoplace.components import suspension
-from autoplace.runtime.call_state import OUTSIDE, Call, Scope, thread
+from autoplace.devices import CPU
+from autoplace.runtime import transfer
+from autoplace.runtime.call_state import OUTSIDE, Call, thread
 from autoplace.runtime.checkpointing import recompute
 from autoplace.runtime.diagnostics import trace, tracing
-from autoplace.runtime.repair import custom_functions
-from autoplace.runtime.repair.execute import Operation
-from autoplace.runtime.repair.rules import rule_for
+from autoplace.runtime.host_autocast import accelerator_dtype, call_on_host
+from autoplace.runtime.repair.execute import Operation, computes_on_host
+from autoplace.runtime.repair.rules import Rule, rule_for
 
 _MIXED = object()
+_NUMBERS = frozenset({int, float, bool, type(None), slice})
+
+
+_Tensor = torch.Tensor
+# What reads only a tensor's description, by function. Properties are new objects each time, but equal ones.
+_DESCRIBING = frozenset(
+    [getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")]
+    + [_Tensor.size, _Tensor.dim, _Tensor.numel, _Tensor.stride]
+)
 
 
 class _RepairMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if kwargs is None:
-            kwargs = {}
-        if is_compiling():
-            return func(*args, **kwargs)
-        call = thread.call
-        if call is None or suspension.active:
-            return func(*args, **kwargs)
-        if checkpoint_api.region_mark() != call.regions.mark:
+        if is_dynamo_compiling() or func in _DESCRIBING or (call := thread.call) is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        rule, scope, regions = rule_for(func), call.scope, call.regions
+        # Written out in full: this is all that most operators need, and it runs for each of them.
+        if scope.is_plain and not rule.special and not trace.active and region_mark() == regions.mark:
+            home = scope.home
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) in _NUMBERS:
+                    continue
+                if not (value.device == home if isinstance(value, _Tensor) else _is_at(home, value)):
+                    break
+            else:
+                looks = (kwargs or rule.writes) and (call.copies.unversioned or call.copies.bypassed)
+                if not looks and not (scope.on_host and accelerator_dtype()) and not (kwargs and "device" in kwargs):
+                    return func(*args, **kwargs) if kwargs else func(*args)
+        if is_compiling() or suspension.active:
+            return func(*args, **(kwargs or {}))
+        return self._with_care(call, rule, func, args, kwargs or {})
+
+    def _with_care(
+        self, call: Call, rule: Rule, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if region_mark() != call.regions.mark:
             recompute.follow_regions(call, self)
-        rule = rule_for(func)
         device = _common_device((*args, *kwargs.values()) if kwargs else args)
         if call.regions.open:
             call.regions.will_use(kwargs.get("device", device))
@@ -43,11 +70,16 @@ class _RepairMode(TorchFunctionMode):
             wanted = named if isinstance(named, torch.device) and named.index is not None else None
             if wanted != call.at_operands.device:
                 call.at_operands.to(wanted)
-        if device is _MIXED or rule.special or call.copies.unversioned or kwargs.get("generator") is not None:
+        if rule.takes_hook and state:
+            args = args[0], functools.partial(_repaired_hook, args[1])
+        may_write = (rule.writes or kwargs) and (call.copies.unversioned or call.copies.bypassed)
+        if device is _MIXED or rule.special or may_write or kwargs.get("generator") is not None:
             operation = Operation(call, func, rule, args, kwargs)
             result = operation.run()
-            if operation.repaired:
-                custom_functions.repair_backward(repair)
+            if operation.repaired and not autograd_api.outside_custom_function():
+                recompute.follow_regions(call, self, devices_met=True)
+        elif device == CPU and computes_on_host(call.scope):
+            result = call_on_host(func, rule.name, call.scope.mirrors_autocast, *args, **kwargs)
         else:
             result = func(*args, **kwargs)
         if trace.active:
@@ -56,6 +88,18 @@ class _RepairMode(TorchFunctionMode):
 
 
 MODE = _RepairMode()
+
+
+def _is_at(home: torch.device | None, value: object) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all(item.device == home for item in value if isinstance(item, _Tensor))
+    return not isinstance(value, torch.Generator)
+
+
+def _repaired_hook(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> torch.Tensor | None:
+    with repair():
+        changed = hook(gradient)
+    return changed if changed is None or gradient is None else transfer.send(changed, gradient.device)
 
 
 @contextlib.contextmanager
@@ -70,8 +114,8 @@ def repair() -> Iterator[None]:
     scope = call.scope
     recompute.follow_regions(call, MODE)
     try:
-        thread.call, call.scope = call, Scope(scope.state, scope.home, watched=True)
-        with contextlib.nullcontext() if scope.watched else MODE:
+        thread.call, call.scope = call, scope.but_watched()
+        with contextlib.nullcontext() if scope.watched and dispatch_api.mode_count() else MODE:
             yield
     finally:
         thread.call, call.scope = outer, scope

@@ -70,6 +70,9 @@ class Rule:
     statistics: frozenset[Slot]
     statistics_switches: frozenset[Slot]
     starts_backward: bool
+    takes_hook: bool
+    reaches_data: bool  # `.data`, through which a write raises no version
+    writes: bool
     # Whether it needs a look even when all its tensors share a device.
     special: bool
 
@@ -90,7 +93,12 @@ def rule_for(function: Callable[..., Any]) -> Rule:
     tensor_slots: list[Slot] = [0, "input", *(slot for slot, _, is_tensor, _ in parameters if is_tensor)]
     statistics = frozenset(slot for slot, called, _, _ in parameters if called in _STATISTICS)
     starts_backward = known_as in ("backward", "grad")
+    takes_hook = known_as == "register_hook"
+    reaches_data = name in ("__get__", "__set__") and getattr(function.__self__, "__name__", "") == "data"  # type: ignore[attr-defined]
     return Rule(
+        takes_hook=takes_hook,
+        reaches_data=reaches_data,
+        writes=len(written) > 1,
         name=name,
         mixes=known_as in _MIXING or known_as.startswith(_PER_DEVICE_PREFIXES),
         pairs_lists=known_as.startswith("_foreach_") and known_as not in _MIXING,
@@ -104,7 +112,7 @@ def rule_for(function: Callable[..., Any]) -> Rule:
         statistics=statistics,
         statistics_switches=frozenset(slot for slot, called, _, _ in parameters if called in _UPDATES_STATISTICS),
         starts_backward=starts_backward,
-        special=known_as in _HOST_ONLY or bool(statistics) or starts_backward,
+        special=known_as in _HOST_ONLY or bool(statistics) or starts_backward or takes_hook or reaches_data,
     )
 
 

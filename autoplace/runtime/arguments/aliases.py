@@ -1,0 +1,48 @@
+"""Tensors that share memory."""
+
+import torch
+from torch import Tensor
+
+from autoplace._torch import tensor_api
+from autoplace.devices import CPU
+from autoplace.runtime import transfer
+
+
+def overlap(left: Tensor, right: Tensor) -> bool:
+    """Whether two views of one storage have an element in common. True if that cannot be told."""
+    if left.dtype != right.dtype or not (tensor_api.has_memory(left) and tensor_api.has_memory(right)):
+        return True
+    with transfer.outside_the_model():
+        marks = torch.zeros(left.untyped_storage().nbytes() // left.element_size(), dtype=torch.bool, device=CPU)
+        marks.as_strided(left.shape, left.stride(), left.storage_offset()).fill_(True)
+        return bool(marks.as_strided(right.shape, right.stride(), right.storage_offset()).any())
+
+
+def same_view(source: Tensor, copy: Tensor, view: Tensor) -> Tensor:
+    """What is to `source` as `view` is to its copy. `view` itself if that cannot be built."""
+    if view is copy:
+        return source
+    if view.dtype != copy.dtype or view.is_conj() or not tensor_api.has_memory(view) or copy.shape != source.shape:
+        return view
+    if view.requires_grad and (tensor_api.view_base(view) is not copy or view.grad_fn is None or 0 in source.stride()):
+        return view  # its history is not that of a plain view
+    axes = sorted(
+        (
+            (ours, theirs)
+            for ours, theirs, size in zip(copy.stride(), source.stride(), copy.shape, strict=True)
+            if size > 1 and ours
+        ),
+        reverse=True,
+    )
+
+    def translated(distance: int) -> int:
+        """The copy has its source's order of axes, and gaps in the same places."""
+        total = 0
+        for ours, theirs in axes:
+            steps, distance = divmod(distance, ours)
+            total += steps * theirs
+        return total
+
+    offset = source.storage_offset() + translated(int(view.storage_offset() - copy.storage_offset()))
+    base = source if view.requires_grad else source.detach()
+    return base.as_strided(view.shape, list(map(translated, view.stride())), offset)

@@ -1,0 +1,142 @@
+"""One eager call's arguments and results on their way between the caller and the module."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+
+from autoplace import containers
+from autoplace._torch import tensor_api
+from autoplace.containers import Items, Kind, leaves
+from autoplace.devices import CPU
+from autoplace.runtime.arguments import aliases
+from autoplace.runtime.arguments.cached_copy import CachedCopy
+from autoplace.runtime.arguments.moving import TUPLE, Mover, is_host_metadata, is_host_scalar
+from autoplace.runtime.call_state import Call
+from autoplace.runtime.diagnostics import frames
+from autoplace.runtime.diagnostics.tracing import Reason
+from autoplace.runtime.modules.state import ModuleState
+
+_Moved = tuple[torch.Tensor, CachedCopy, Reason]
+
+
+class Inputs(Mover):
+    """One call's arguments on their way to a module, and the way back for what it writes into them."""
+
+    def __init__(self, call: Call, state: ModuleState, device: torch.device, defer_metadata: bool) -> None:
+        super().__init__(state, device)
+        self.call, self._defer_metadata = call, defer_metadata
+        self._tensors: dict[int, _Moved] = {}
+        self._containers: list[tuple[Any, Any, Kind, Items]] = []
+
+    def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        if is_host_scalar(tensor) or (self._defer_metadata and is_host_metadata(tensor)):
+            self.left_behind = True
+            return tensor
+        if id(tensor) not in self._tensors:
+            reason = Reason("input", self.state, name)
+            self._tensors[id(tensor)] = tensor, self.call.copies.fetch(tensor, self.device, reason), reason
+            self._tensors[id(tensor)][1].lent += 1
+        return self._tensors[id(tensor)][1].copy
+
+    def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
+        if (twin := super()._rebuild(value, kind, items, changes)) is not None:
+            self._containers.append((value, twin, kind, items | changes))
+        return twin
+
+    def release(self) -> None:
+        for _, cached, _ in self._tensors.values():
+            cached.lent -= 1
+        self._tensors = {}
+
+    def write_back(self, results: Results | None) -> None:
+        """`results` takes the values that were put into a container to the caller's device."""
+        written = [entry for entry in self._tensors.values() if entry[1].was_written()]
+        if _went_apart(list(self._tensors.values()), written):
+            _warn_of_parted_aliases(self.state)
+        for source, cached, reason in written:
+            self.call.copies.write_back(source, cached, reason)
+        originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}
+        originals |= {id(rebuilt): given for given, rebuilt, _, _ in self._containers}
+        for source, cached, _ in self._tensors.values():
+            if type(source) is torch.Tensor and cached.copy.__dict__:
+                source.__dict__.update(cached.copy.__dict__)
+        for original, twin, kind, before in self._containers:
+            after = before if kind is TUPLE else containers.items_of(twin, kind)
+            changed = {key: item for key, item in after.items() if key not in before or before[key] is not item}
+            if not changed and len(after) == len(before):
+                continue
+            for key, item in changed.items():
+                if id(item) in originals:
+                    changed[key] = originals[id(item)]
+                elif results and key not in self.skip_keys:
+                    changed[key] = results.move(item, str(key))
+            present = containers.items_of(original, kind)  # a callback may have changed it too
+            if kind is Kind.LIST and len(present) != len(before):
+                _warn_of_parted_aliases(self.state)
+            kept = {key: item for key, item in present.items() if key in after or key not in before}
+            containers.update(original, kind, kept | changed)
+
+    def with_originals(self, result: Any) -> Any:
+        """What the module returns of its arguments must alias the caller's tensors again."""
+        pairs = {
+            tensor_api.memory_of(cached.copy): (source, cached.copy) for source, cached, _ in self._tensors.values()
+        }
+        if not any(tensor_api.memory_of(tensor) in pairs for tensor in containers.tensors_in(result)):
+            return result
+        return _Originals(self.state, pairs).move(result, "")
+
+
+class _Originals(Mover):
+    def __init__(self, state: ModuleState, pairs: dict[object, tuple[torch.Tensor, torch.Tensor]]) -> None:
+        super().__init__(state, torch.device("meta"))
+        self._pairs = pairs
+
+    def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        pair = self._pairs.get(tensor_api.memory_of(tensor))
+        return tensor if pair is None else aliases.same_view(*pair, tensor)
+
+
+def _went_apart(moved: list[_Moved], written: list[_Moved]) -> bool:
+    """Whether a write reached only one of two tensors that are the same memory on one device."""
+    if any(tensor_api.version(source) != cached.source_version for source, cached, _ in moved):
+        return True
+    sharing = collections.defaultdict(list)
+    for source, _, _ in moved if written else ():
+        sharing[tensor_api.memory_of(source)].append(source)
+    pairs = ((source, other) for source, _, _ in written for other in sharing[tensor_api.memory_of(source)])
+    return any(other is not source and aliases.overlap(source, other) for source, other in pairs)
+
+
+class Results(Mover):
+    """A call's result on its way to the caller."""
+
+    def __init__(self, call: Call, state: ModuleState, device: torch.device, arguments: object) -> None:
+        super().__init__(state, device)
+        self.call = call
+        # If nothing has computed on the host, a result is there because the model's code put it there.
+        self._from_host = call.copies.reached_host or CPU in state.scan.devices or device == state.options.outputs
+        self._arguments = arguments
+        self._given: set[int] | None = None
+
+    def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        if tensor.is_cpu and not self._from_host:
+            return tensor
+        return self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
+
+    def _looks_into(self, value: object) -> bool:
+        """An object that the caller passed in is state, such as a cache, and keeps its identity."""
+        if self._given is None:
+            self._given = set(map(id, leaves(self._arguments)))
+        return id(value) not in self._given
+
+
+def _warn_of_parted_aliases(state: ModuleState) -> None:
+    if state.options.first_time(f"aliases in {state.path}"):
+        frames.warn(
+            f"{state.label} got a copy of an argument, and the original or another view of it was written during the "
+            "call. The two did not see each other's writes, so results may differ from one device. Name the argument "
+            "in skip_keys, or put the module on the argument's device."
+        )
