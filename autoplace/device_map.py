@@ -106,7 +106,9 @@ def _read_device(key: str, value: object) -> torch.device:
             "Use accelerate.dispatch_model for that, then call attach without a map."
         )
     if isinstance(value, str) and value in ("auto", "balanced", "balanced_low_0", "sequential"):
-        raise PlacementError(f"{value!r} is not a device. Pass autoplace.plan(model) to have the map chosen.")
+        raise PlacementError(
+            f"{value!r} is not a device. To have the map chosen, pass autoplace.plan(model) or 'auto' alone."
+        )
     try:
         return existing_device(value)
     except PlacementError as error:
@@ -119,16 +121,33 @@ def _check_keys(components: Mapping[str, nn.Module], device_map: DeviceMap) -> N
         known.update(name for name, _ in module.named_modules(prefix=component, remove_duplicate=False))
         known.update(name for name, _ in named_weights(module, component))
     known |= {_unwrapped(name) for name in known}
-    for key in device_map:
-        if key not in known:
-            hint = no_such_name(key, known)
-            raise PlacementError(f"The device map names {key!r}, but the model has no such module or weight. {hint}")
+    if not (unknown := [key for key in device_map if key not in known]):
+        return
+    faults = [
+        f"The device map names {key!r}, but the model has no such module or weight. {no_such_name(key, known)}"
+        for key in unknown
+    ]
+    corrected = {key: device for key, device in device_map.items() if key in known}
+    for key in unknown:
+        meant = _nearest(key, known)
+        if meant is not None and (meant.endswith(f".{key}") or lookup(corrected, meant) is None):
+            corrected.setdefault(meant, device_map[key])
+    names = [join(component, name) for component, x in components.items() for name, _ in x.named_parameters()]
+    if uncovered := [name for name in names if lookup(corrected, name) is None]:
+        faults.append(f"It gives no device to {abridge(uncovered)}.")
+        corrected = {"": next(iter(device_map.values())), **corrected}
+    written = {key: "cpu" if device.index is None else device.index for key, device in corrected.items()}
+    raise PlacementError("\n".join([*faults, f"Corrected, the map would be: {written}"]))
+
+
+def _nearest(key: str, known: Collection[str]) -> str | None:
+    longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))
+    return next(iter(longer or difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)), None)
 
 
 def no_such_name(key: str, known: Collection[str]) -> str:
-    longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))
-    nearest = longer or difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]!r}?" if nearest else "Use the names from model.named_modules()."
+    nearest = _nearest(key, known)
+    return "Use the names from model.named_modules()." if nearest is None else f"Did you mean {nearest!r}?"
 
 
 def _check_parameters(components: Mapping[str, nn.Module], device_map: DeviceMap) -> DeviceMap:

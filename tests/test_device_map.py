@@ -52,7 +52,7 @@ BAD = {
     "negative": (-1, {}, "-1 is not a device"),
     "disk": ({"": 0, "head": "disk"}, {}, "dispatch_model"),
     "meta": ("meta", {}, "holds no values"),
-    "auto": ("auto", {}, r"autoplace\.plan"),
+    "balanced": ("balanced", {}, r"autoplace\.plan"),
     "budgets": ({0: "32GiB"}, {}, "Keys are module names"),
     "repair": (0, {"repair": True}, "repair=True.*'auto', 'always', 'never'"),
     "hooks": (0, {"hooks": "some"}, "hooks='some'.*'boundaries'"),
@@ -137,3 +137,12 @@ def test_local_device_refuses(sim, monkeypatch, variable, value, message):
 def test_one_lookup_serves_maps_and_plans():
     assert lookup({"q.weight": 0, "": 1}, "q.base_layer.weight") == 0
     assert lookup({"q.weight": 0}, "q.bias") is None
+
+
+def test_all_faults_of_a_map_come_with_the_corrected_map(sim):
+    model = torch.nn.ModuleDict({"body": torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("a", "b")})})
+    with pytest.raises(autoplace.PlacementError) as caught:
+        autoplace.attach(model, {"body.a": 0, "b": 1, "rotary": 0})
+    *faults, last = str(caught.value).splitlines()
+    assert "names 'b'" in faults[0] and "names 'rotary'" in faults[1]
+    assert last == "Corrected, the map would be: {'body.a': 0, 'body.b': 1}"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.devices import existing_device, parse_device
 
 _ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
@@ -52,13 +53,28 @@ def execution_device(module: nn.Module) -> tuple[torch.device, bool] | None:
         for hook in accelerate_hooks(module):
             if getattr(hook, "offload", False) is True and hook.execution_device is not None:
                 return existing_device(hook.execution_device), bool(hook.place_submodules)
-            if type(hook).__name__ == "CpuOffload":
+            if _offloads_whole(hook) and not _keeps_a_map(module):
                 return existing_device(hook.execution_device), True
     if "_diffusers_hook" in attributes:
         hook = attributes["_diffusers_hook"].get_hook("group_offloading")
         if hook is not None:
             return existing_device(hook.group.onload_device), True
     return None
+
+
+def _offloads_whole(hook: object) -> bool:
+    """This hook calls `module.to(device)` before each call."""
+    return type(hook).__name__ == "CpuOffload"
+
+
+def _keeps_a_map(module: nn.Module) -> bool:
+    return hasattr(type(vars(module).get(module_api.APPLY)), "autoplace_wrapped")
+
+
+def wake(module: nn.Module) -> None:
+    """Do now what the hook of `enable_model_cpu_offload` would do inside the next call."""
+    for hook in filter(_offloads_whole, accelerate_hooks(module)):
+        hook.pre_forward(module)
 
 
 def accelerate_hooks(module: nn.Module) -> Iterator[Any]:
@@ -75,10 +91,23 @@ def offloaded_weights(model: nn.Module) -> set[int]:
     """The ids of the weights whose place is an offloading hook's business."""
     found: set[int] = set()
     for module in model.modules():
-        if offloaded := execution_device(module):
+        if (offloaded := execution_device(module)) and not any(map(_offloads_whole, accelerate_hooks(module))):
             found.update(map(id, module.parameters(recurse=offloaded[1])))
             found.update(map(id, module.buffers(recurse=offloaded[1])))
     return found
+
+
+def offloaded_trainables(model: nn.Module) -> list[str]:
+    """accelerate makes a new parameter for each call of these, so their gradients are lost."""
+    empty = {name: weight for name, weight in model.named_parameters() if weight.is_meta and weight.requires_grad}
+    offloaded = offloaded_weights(model) if empty else set()
+    return [name for name, weight in empty.items() if id(weight) in offloaded]
+
+
+def fetched_weights(model: nn.Module) -> set[int]:
+    """The ids of the weights that some hook brings to a device for each call."""
+    whole = [module for module in model.modules() if any(map(_offloads_whole, accelerate_hooks(module)))]
+    return offloaded_weights(model) | {id(weight) for module in whole for weight in module.parameters()}
 
 
 def take_over_weights(model: nn.Module) -> None:

@@ -9,18 +9,21 @@ from torch import nn
 
 from autoplace._torch import module_api, proofs
 from autoplace.components import components_of
-from autoplace.device_map import MapSource, destinations, named_weights, read_map
+from autoplace.device_map import DeviceMap, MapSource, destinations, named_weights, read_map
 from autoplace.devices import DeviceLike
 from autoplace.interop import hf_device_map, hub_kernels
 from autoplace.interop import hooks as library_hooks
 from autoplace.links import check_links
 from autoplace.runtime import weights
 from autoplace.runtime.calls import hooks as module_hooks
+from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.modules.state import ModuleState, Root, state_of
 from autoplace.runtime.options import Options, read_names, read_options
 from autoplace.runtime.overrides import entries
+from autoplace.runtime.overrides.before_call import WarnsIfTrained
 from autoplace.runtime.overrides.kept_map import KeepsMap
 from autoplace.runtime.overrides.method import Method
+from autoplace.runtime.repair import everywhere
 from autoplace.runtime.streaming import selection
 from autoplace.runtime.streaming import setup as streaming
 
@@ -34,43 +37,42 @@ def attach(
     outputs: DeviceLike = "caller",
     skip_keys: Iterable[str] = (),
     methods: Iterable[str] = (),
-    repair: Literal["auto", "always", "never"] = "auto",
+    repair: Literal["auto", "always", "never", "everywhere"] = "auto",
     hooks: Literal["all", "boundaries"] = "all",
     stream: bool | Iterable[str] = False,
     pin: float = 0.4,
 ) -> Model:
-    """Make tensors follow the weights of `model`, and return it. A second call replaces the first.
-
-    Args:
-        model: A module, a dict of modules or a diffusers pipeline.
-        device_map: Where to put the weights first: a dict in which the longest dotted key wins, one device, or a
-            `Plan`. Without it they stay where they are.
-        outputs: Where results go: `"caller"` for the device of the inputs, `"stay"`, or a device.
-        skip_keys: Names of arguments and keys that are never moved.
-        methods: Methods that count as calls of the model, besides `forward`, `generate*`, `encode*` and `decode*`.
-        repair: When to repair operators whose tensors are on different devices. `"auto"` stops watching library
-            modules on one device once they have run clean.
-        hooks: `"boundaries"` hooks only where the device changes now, so it needs a new `attach` after a move.
-        stream: `True` keeps the frozen weights of every block on the host, and uploads them for each call. A list
-            names the modules. A `Plan` brings its own list.
-        pin: The share of the host's RAM that may be pinned for streaming.
-
-    Raises:
-        PlacementError: The model, the map or an option cannot be used. Nothing has changed.
-    """
+    """`autoplace.attach`, for anything but `"auto"`."""
     components = components_of(model)
-    options = read_options(outputs, skip_keys, repair, hooks, pin)
-    options.require_support()
+    options, extra_methods = read_options(outputs, skip_keys, repair, hooks, pin), read_names("methods", methods)
+    check_options(components, options, extra_methods)
     if device_map is not None:
         proofs.MAPS.require()
-    extra_methods = read_names("methods", methods)
-    entries.check_methods(list(components.values()), extra_methods)
     maps = {} if device_map is None else read_map(components, device_map)
     planned = device_map._streamed_for(components) if isinstance(device_map, MapSource) and stream is False else []
-    if stream is not False or planned:
+    place_and_hook(components, options, extra_methods, maps, planned or stream, bool(planned))
+    return model
+
+
+def check_options(components: Mapping[str, nn.Module], options: Options, extra_methods: list[str]) -> None:
+    options.require_support()
+    entries.check_methods(list(components.values()), extra_methods)
+    if options.everywhere:
+        everywhere.check_can_start()
+
+
+def place_and_hook(
+    components: Mapping[str, nn.Module],
+    options: Options,
+    extra_methods: list[str],
+    maps: Mapping[str, DeviceMap],
+    stream: object,
+    planned: bool,
+) -> None:
+    if stream is not False:
         proofs.STREAMING.require()
         maps = maps or {name: destinations(module, {}) for name, module in components.items()}
-    streamed = selection.select(components, maps, planned or stream, bool(planned))
+    streamed = selection.select(components, maps, stream, planned)
     weights.check_loaded(components)
     devices = {weight.device for module in components.values() for _, weight in named_weights(module)}
     devices.update(device for part in maps.values() for device in part.values())
@@ -86,7 +88,11 @@ def attach(
         _attach_component(
             module, name, own_options, extra_methods, [each for each in streamed if each.component == name]
         )
-    return model
+        if options.everywhere:
+            everywhere.start(module)
+    for name, module in components.items():
+        if name not in maps:
+            messages.warn_of_weights_on_host(module)
 
 
 def detach(model: Model) -> Model:
@@ -114,13 +120,16 @@ def _attach_component(
     if options.device_map is not None:
         KeepsMap.install(model, module_api.APPLY)
         vars(model)[hf_device_map.ATTRIBUTE] = hf_device_map.describe(model, {x.module: x.device for x in streamed})
+    if library_hooks.offloaded_trainables(model):
+        WarnsIfTrained.install(model, "forward")
     if streamed:
         streaming.pin(streaming.blocks_of(model), options.pin)
 
 
 def _remove(modules: list[nn.Module]) -> None:
     for module in modules:
-        Method.uninstall_all(module)
+        while any(isinstance(value, Method) and value._name == name for name, value in vars(module).items()):
+            Method.uninstall_all(module)  # one layer at a time
         hub_kernels.unguard(module)
         state = state_of(module)
         if state is None:
@@ -128,6 +137,8 @@ def _remove(modules: list[nn.Module]) -> None:
         module_hooks.uninstall(module)
         if not state.root:
             continue
+        if state.options.everywhere:
+            everywhere.stop(module)
         dispatched = all(library_hooks.still_right(*entry) for entry in state.root.dispatch_hooks.items())
         if state.options.device_map is not None:
             vars(module).pop(hf_device_map.ATTRIBUTE, None)

@@ -19,6 +19,7 @@ class Options:
     repair: str
     hooks: str
     pin: float
+    everywhere: bool = False
     device_map: DeviceMap | None = None
     warned: set[str] = dataclasses.field(default_factory=set)
 
@@ -36,12 +37,14 @@ class Options:
 def read_options(outputs: object, skip_keys: object, repair: object, hooks: object, pin: object) -> Options:
     if isinstance(pin, bool) or not isinstance(pin, (int, float)) or not 0 <= pin <= 1:
         raise PlacementError(f"pin={pin!r} is not a share of RAM. Give a number from 0 to 1, such as 0.4.")
+    repair = _read_choice("repair", repair, ("auto", "always", "never", "everywhere"))
     return Options(
         outputs=_read_outputs(outputs),
         skip_keys=frozenset(read_names("skip_keys", skip_keys)),
-        repair=_read_choice("repair", repair, ("auto", "always", "never")),
+        repair="auto" if repair == "everywhere" else repair,
         hooks=_read_choice("hooks", hooks, ("all", "boundaries")),
         pin=pin,
+        everywhere=repair == "everywhere",
     )
 
 

@@ -92,5 +92,6 @@ def _move(module: nn.Module, targets: dict[str, torch.device]) -> None:
     gradients = [(own[key].grad, device) for key, device in targets.items() if isinstance(own[key], nn.Parameter)]
     devices = {id(own[key]): device for key, device in targets.items()}
     devices |= {id(gradient): device for gradient, device in gradients if gradient is not None}
-    module_api.apply_to_own(module, lambda x: transfer.send(x, devices[id(x)]) if id(x) in devices else x)
-    bring_scales(module)
+    with transfer.outside_the_model():  # a weight that moved in inference mode could never be trained again
+        module_api.apply_to_own(module, lambda x: transfer.send(x, devices[id(x)]) if id(x) in devices else x)
+        bring_scales(module)

@@ -57,3 +57,10 @@ def test_no_accelerator_is_a_fault_only_if_the_driver_has_a_card(run, monkeypatc
     monkeypatch.setattr(check, "_cards_of_the_driver", lambda: cards)
     code, out, _ = run()
     assert code == want and ("FAULT  GPU" if cards else "no copy or step was checked") in out
+
+
+def test_auto_and_repair_everywhere_are_checked(sim, run, monkeypatch):
+    monkeypatch.setattr("autoplace.runtime.repair.everywhere.start", lambda user: None)
+    code, out, faults = run()
+    assert code == 6 and len(faults) == 1 and "repair='everywhere'" in faults[0]
+    assert "ok     'auto' step on too little of sim:0, sim:1 equals one device" in out

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from autoplace.components import join
-from autoplace.devices import CPU, refuses_the_host
+from autoplace.devices import CPU, is_accelerator, refuses_the_host
+from autoplace.interop.hooks import fetched_weights, offloaded_trainables
 from autoplace.runtime.diagnostics import frames
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.text import abridge
@@ -28,6 +29,29 @@ def warn_of_model_on_host(state: ModuleState, caller: torch.device) -> None:
         frames.warn(
             f"{state.label} is on the CPU but got inputs on {caller}, so it computes on the CPU, which is slow. "
             f"Move it with model.to('{caller}'), or say that this is intended with autoplace.attach(model, 'cpu')."
+        )
+
+
+def warn_of_weights_on_host(model: nn.Module) -> None:
+    """For a model without a map. One that is all on the host is told when inputs come from a device."""
+    fetched, parameters = fetched_weights(model), dict(model.named_parameters())
+    for module in model.modules():
+        if (state := state_of(module)) and state.options.device_map is not None:
+            fetched.update(map(id, module.parameters()))
+    on_host = [name for name, weight in parameters.items() if weight.is_cpu and id(weight) not in fetched]
+    if on_host and any(is_accelerator(weight.device) for weight in parameters.values()):
+        frames.warn(
+            f"{type(model).__name__} has weights on the CPU, and their layers will compute there, which is slow: "
+            f"{abridge(on_host)}. Use attach(model, 'auto') or stream= to compute on the accelerator, or give a map "
+            "with 'cpu' to say that this is intended."
+        )
+
+
+def warn_of_offloaded_training(model: nn.Module) -> None:
+    if names := offloaded_trainables(model):
+        frames.warn(
+            f"accelerate offloaded these weights, so they get no gradients: {abridge(names)}. To train them, use "
+            "attach(model, 'auto'), which takes them over. If they are not to be trained, freeze them."
         )
 
 

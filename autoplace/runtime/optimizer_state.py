@@ -1,0 +1,57 @@
+"""Makes optimizer state follow its weight. Repair cannot: torch's `foreach` path compares devices beforehand."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from autoplace._torch import mode_stack
+from autoplace.runtime import transfer
+
+Weights = Callable[[], list[torch.Tensor]]
+
+_users: weakref.WeakKeyDictionary[Any, Weights | None] = weakref.WeakKeyDictionary()
+_handles: list[RemovableHandle] = []
+
+
+def follow_weights(user: object, only: Weights | None = None) -> None:
+    """In every optimizer of the process, for as long as `user` lives."""
+    _users[user] = only
+    if not _handles:
+        _handles.append(register_optimizer_step_pre_hook(_before_step))
+
+
+def stop_following(user: object) -> None:
+    _users.pop(user, None)
+    if not _users and _handles:
+        _handles.pop().remove()
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if _users and not torch.compiler.is_compiling():
+        bring_to_weights(optimizer, list(_users.values()))
+
+
+def bring_to_weights(optimizer: torch.optim.Optimizer, owners: list[Weights | None]) -> None:
+    with mode_stack.without_modes():
+        away = [
+            (state, key, weight)
+            for weight, state in optimizer.state.items()
+            if isinstance(weight, torch.Tensor) and isinstance(state, dict)
+            for key, value in state.items()
+            if isinstance(value, torch.Tensor) and value.device != weight.device and not _belongs_on_host(value)
+        ]
+    if away:
+        owned = {id(weight) for owner in owners if owner for weight in owner()}
+        with transfer.outside_the_model():
+            for state, key, weight in away:
+                if None in owners or id(weight) in owned:
+                    state[key] = transfer.send(state[key], weight.device)
+
+
+def _belongs_on_host(value: torch.Tensor) -> bool:
+    """A step count, or the state of an optimizer that pages or offloads it."""
+    return value.is_cpu and (value.dim() == 0 or getattr(value, "is_paged", False) or value.is_pinned())

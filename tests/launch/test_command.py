@@ -1,0 +1,83 @@
+"""`autoplace run` beside `python`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from autoplace.cli import main
+from tests.integration.test_ddp import free_port
+from tests.launch import replica_script
+from tests.rig import same
+
+SCRIPT = """
+import atexit, sys
+import torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self): return 2
+    def __getitem__(self, index): return index
+
+def fail():
+    raise {ending}
+
+if __name__ == "__main__":
+    atexit.register(lambda: print(hasattr(sys.modules["__main__"], "Rows")))
+    print(sys.argv, sys.path[0], __file__, __spec__ and __spec__.name)
+    print(list(torch.utils.data.DataLoader(Rows(), num_workers={workers}, multiprocessing_context={context})))
+    fail()
+"""
+
+
+def python(*words, folder, root):
+    result = subprocess.run(
+        [sys.executable, *words], cwd=folder, env=os.environ | {"PYTHONPATH": str(root)}, capture_output=True, text=True
+    )
+    return result.returncode, result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "ending", "workers"),
+    [(["inner/train.py"], "KeyboardInterrupt", 1), (["-m", "inner.train"], "SystemExit(7)", 0)],
+)
+def test_it_behaves_as_python(target, ending, workers, tmp_path, pytestconfig):
+    (tmp_path / "inner").mkdir()
+    text = SCRIPT.format(ending=ending, workers=workers, context="'spawn'" if workers else None)
+    (tmp_path / "inner/train.py").write_text(text)
+    words, where = [*target, "--memory", "-m", "--", "-h"], {"folder": tmp_path, "root": pytestconfig.rootpath}
+    want = python(*words, **where)
+    assert want[0] != 0 and "'--memory', '-m', '--', '-h']" in want[1]
+    assert python("-m", "autoplace", "run", "--memory", "1GiB", *words, **where) == want
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "required: SCRIPT"),
+        (["absent.py"], "no file 'absent.py'"),
+        (["-m", "absent"], "no module 'absent'"),
+        (["--memory", "24", __file__], "has no unit"),
+    ],
+)
+def test_bad_arguments(words, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *words])
+    assert message in capsys.readouterr().err
+
+
+def test_an_accelerator_script_as_two_streaming_replicas(tmp_path, pytestconfig):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    words = [*launch, f"--master-port={free_port()}", "-m", "autoplace", "run", "-m", replica_script.__name__]
+    code, _, errors = python(*words, tmp_path, folder=pytestconfig.rootpath, root=pytestconfig.rootpath)
+    assert code == 0, errors
+    model, optimizer = replica_script.model_and_optimizer()
+    for _ in range(2):
+        optimizer.zero_grad()
+        (sum(replica_script.loss(model, rank, "cpu") for rank in range(2)) / 2).backward()
+        optimizer.step()
+    for rank in range(2):
+        places, trained = torch.load(tmp_path / f"{rank}.pt")
+        assert places == ["cpu", f"sim:{rank}"]
+        same(trained, [weight for weight in model.parameters() if weight.requires_grad])
