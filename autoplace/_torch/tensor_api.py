@@ -75,3 +75,13 @@ _is_transformed = find("torch._C._functorch:is_functorch_wrapped_tensor")
 _is_functional = find("torch:_is_functional_tensor")
 _unwrapped = find("torch._C._functorch:get_unwrapped")
 _mutations = find("torch:_functionalize_mutation_counter")
+
+
+def is_untracked_view(tensor: torch.Tensor) -> bool:
+    """Made while gradients were off. Asking such a view for its `grad_fn` may raise."""
+    autograd = torch._C._autograd
+    return tensor._base is not None and autograd._get_creation_meta(tensor) == autograd.CreationMeta.NO_GRAD_MODE
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)

@@ -24,8 +24,8 @@ def same_view(source: Tensor, copy: Tensor, view: Tensor) -> Tensor:
         return source
     if view.dtype != copy.dtype or view.is_conj() or not tensor_api.has_memory(view) or copy.shape != source.shape:
         return view
-    if view.requires_grad and (tensor_api.view_base(view) is not copy or view.grad_fn is None or 0 in source.stride()):
-        return view  # its history is not that of a plain view
+    if 0 in source.stride() or (view.requires_grad and tensor_api.view_base(view) is not copy):
+        return view  # nothing can be written through it, or it has a history of its own
     axes = sorted(
         (
             (ours, theirs)
@@ -45,4 +45,5 @@ def same_view(source: Tensor, copy: Tensor, view: Tensor) -> Tensor:
 
     offset = source.storage_offset() + translated(int(view.storage_offset() - copy.storage_offset()))
     base = source if view.requires_grad else source.detach()
-    return base.as_strided(view.shape, list(map(translated, view.stride())), offset)
+    with torch.set_grad_enabled(not tensor_api.is_untracked_view(view)):
+        return base.as_strided(view.shape, list(map(translated, view.stride())), offset)

@@ -95,7 +95,10 @@ class CopyCache:
     def write_back(self, source: torch.Tensor, cached: CachedCopy, reason: Reason) -> None:
         # A write that autograd did not see in the copy must stay unseen in the source, which a graph may have saved.
         unseen = tensor_api.known_version(cached.copy) == cached.copy_version
-        transfer.overwrite(source.data if unseen else source, cached.copy, cached.copy.grad_fn is not cached.node)
+        tracked = cached.copy.grad_fn is not cached.node
+        transfer.overwrite(source.data if unseen else source, cached.copy, tracked)
+        if tracked and tensor_api.view_base(source) is source:
+            relay_hooks(source)  # it is now a copy of its copy
         if unseen or self.unversioned or self.bypassed:
             self.note_write(source, unseen)
         if trace.active:

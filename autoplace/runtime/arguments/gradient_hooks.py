@@ -22,7 +22,7 @@ def relay_hooks(copy: Tensor) -> None:
     node: Any = copy.grad_fn
     node.metadata[_IS_COPY] = True
     while node is not None and _IS_COPY in node.metadata:  # its source may be a copy too
-        node, index = next((edge for edge in node.next_functions if edge[0] is not None), (None, 0))
+        node, index = next((edge for edge in reversed(node.next_functions) if edge[0] is not None), (None, 0))
     if node is None:  # a view that was made without gradients
         return
     leaf = getattr(node, "variable", None)

@@ -103,6 +103,9 @@ def _went_apart(moved: list[_Moved], written: list[_Moved]) -> bool:
     """Whether a write reached only one of two tensors that are the same memory on one device."""
     if any(tensor_api.version(source) != cached.source_version for source, cached, _ in moved):
         return True
+    # On one device, a write to a view takes later gradients past its hooks.
+    if any(tensor_api.has_hooks(cached.copy) and tensor_api.view_base(x) is not x for x, cached, _ in written):
+        return True
     sharing = collections.defaultdict(list)
     for source, _, _ in moved if written else ():
         sharing[tensor_api.memory_of(source)].append(source)
@@ -136,7 +139,7 @@ class Results(Mover):
 def _warn_of_parted_aliases(state: ModuleState) -> None:
     if state.options.first_time(f"aliases in {state.path}"):
         frames.warn(
-            f"{state.label} got a copy of an argument, and the original or another view of it was written during the "
+            f"{state.label} got a copy of an argument, and it, the original or another view was written during the "
             "call. The two did not see each other's writes, so results may differ from one device. Name the argument "
             "in skip_keys, or put the module on the argument's device."
         )
