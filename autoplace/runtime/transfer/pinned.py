@@ -1,5 +1,7 @@
 """Pinned host memory, from which a device can upload while it computes."""
 
+import ctypes
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,7 @@ from autoplace.host_memory import mapped_files, total_bytes
 
 _ALIGNMENT = 256
 _LARGEST_SLAB = 1 << 30  # some kernels refuse to pin 2 GiB at once
+_WORTH_RETURNING = 1 << 20
 
 
 class _Usage:
@@ -91,6 +94,14 @@ def pin_in_place(tensors: Iterable[torch.Tensor], share: float, block_bytes: int
             for tensor in group:
                 tensor.data = new
             offset += _padded(group)
+        if size >= _WORTH_RETURNING:
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed allocations of up to 32 MiB, so that weights would take their room twice."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _padded(group: list[torch.Tensor]) -> int:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import autoplace
+from autoplace.runtime.streaming.setup import blocks_of
 from autoplace.runtime.transfer import pinned
 from tests.rig import same
 from tests.runtime.streaming.support import BLOCK_BYTES, Stack, check, host_names, no_races, step, twins
@@ -181,3 +182,13 @@ def test_a_weight_that_is_too_large_to_pin_leaves_the_others_pinned(rig, monkeyp
     streamed, resident = twins(Stack(2), rig.devices[0])
     assert [weight.is_pinned() for weight in streamed.blocks[0].up.parameters()] == [False, True]
     check(rig, streamed, resident, rig.devices[0])
+
+
+def test_a_schedule_that_dies_in_mid_pass_waits_for_its_prefetch(sim):
+    model = autoplace.attach(Stack(2), 0, stream=True)
+    with sim.timeline() as line:
+        blocks_of(model)[0].schedule.begin_call("forward")  # as if Ctrl-C had stopped the call's clean-up
+        del model
+        gc.collect()
+        torch.ones(4, device=0)
+    assert line.uploaded[sim.devices[0]] == BLOCK_BYTES and line.races == []
