@@ -185,10 +185,19 @@ def test_a_weight_that_is_too_large_to_pin_leaves_the_others_pinned(rig, monkeyp
 
 
 def test_a_schedule_that_dies_in_mid_pass_waits_for_its_prefetch(sim):
-    model = autoplace.attach(Stack(2), 0, stream=True)
+    gc.collect()  # freeing a pinned slab would wait too
+    model = autoplace.attach(Stack(2), 0, stream=True, pin=0)
     with sim.timeline() as line:
         blocks_of(model)[0].schedule.begin_call("forward")  # as if Ctrl-C had stopped the call's clean-up
         del model
         gc.collect()
         torch.ones(4, device=0)
     assert line.uploaded[sim.devices[0]] == BLOCK_BYTES and line.races == []
+
+
+def test_a_call_that_ends_early_waits_for_its_prefetch(sim):
+    model = autoplace.attach(Stack(2), 0, stream=True)
+    model.order = [0]
+    with sim.timeline() as line, torch.no_grad():
+        model(torch.ones(4, device=0)).neg()
+    assert line.uploaded[sim.devices[0]] == 2 * BLOCK_BYTES and line.races == []
