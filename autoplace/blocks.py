@@ -39,4 +39,4 @@ def _is_stack(module: nn.Module) -> bool:
 
 
 def is_callable(module: nn.Module | None) -> bool:
-    return module is not None and type(module).forward is not nn.Module.forward
+    return module is not None and getattr(type(module), "forward", None) is not nn.Module.forward

@@ -1,13 +1,15 @@
 """Where a module and an operator run. The runtime asks about real devices, and the planner about planned ones."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from autoplace._torch import tensor_api
 from autoplace.devices import CPU
+
+Device = TypeVar("Device", bound=Hashable)
 
 
 class Claim(NamedTuple):
@@ -18,8 +20,8 @@ class Claim(NamedTuple):
 
 
 def choose_home(
-    own: Sequence[torch.device], with_descendants: Collection[torch.device], own_may_travel: bool = False
-) -> torch.device | None:
+    own: Sequence[Device], with_descendants: Collection[Device], own_may_travel: bool = False
+) -> Device | None:
     """The device to which a module's inputs go. Without one, they stay where they are."""
     if own and not own_may_travel:
         return own[0]
@@ -40,10 +42,10 @@ def claim_of(tensor: torch.Tensor) -> Claim:
     return Claim(tensor.numel() * tensor.element_size(), tensor.numel() > 1 and is_weight(tensor))
 
 
-def choose_device(claims: Sequence[tuple[torch.device, Claim]], preferred: torch.device | None) -> torch.device:
+def choose_device(claims: Sequence[tuple[Device, Claim]], preferred: object) -> Device | torch.device:
     """Where most bytes of the anchors are, else the accelerator with most bytes of all."""
     anchors = [each for each in claims if each[1].is_anchor]
-    held: dict[torch.device, int] = {}
+    held: dict[Device, int] = {}
     for device, claim in anchors or [each for each in claims if each[0] != CPU]:
         held[device] = held.get(device, 0) + claim.nbytes
     return max(held, key=lambda device: (held[device], device == preferred), default=CPU)

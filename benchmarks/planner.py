@@ -19,7 +19,8 @@ from accelerate import infer_auto_device_map
 from accelerate.utils import get_balanced_memory
 
 import autoplace
-from autoplace.cli.example_inputs import Sizes, examples_for
+from autoplace.cli import diffusers_inputs
+from autoplace.cli.example_sizes import Sizes
 from autoplace.device_map import lookup
 from autoplace.testing import simulate
 from benchmarks.planner_models import FULL_SIZE, flux2, on_meta
@@ -117,7 +118,7 @@ def time_flux2(times):
     prepare()
     model = on_meta(flux2, times)
     model.enable_gradient_checkpointing()
-    example = examples_for({"": model}, Sizes(1, 512, 512, 512), train=True)[0][""]
+    example = next(diffusers_inputs.guesses(model, Sizes(1, 512, 512, 512)))
     budgets = dict.fromkeys(range(2), 32 * times * GIB)
     before, start = peak_memory(), time.process_time()  # other programs on the machine do not move this clock
     autoplace.plan(model, budgets, example=example, train=True, lora_rank=16, assume_dtype=torch.float8_e4m3fn)
@@ -141,7 +142,19 @@ def speed():
         print(f"| {56 * times} blocks | {seconds:.1f} | {grown / 2**20:.0f} | {theirs:.2f} |", flush=True)
     (seconds, grown), (longer, _) = results
     print(f"Ten times the blocks takes {longer / seconds:.1f} times as long.")
-    return seconds < 10 and grown < GIB and longer <= 15 * seconds
+    _, hundred, thousand = map(time_layers, (10, 100, 1000))  # the first one warms up
+    print(
+        f"100 and 1,000 linear layers on 4 devices: {hundred:.2f} and {thousand:.2f} s, {thousand / hundred:.1f} times."
+    )
+    return seconds < 10 and grown < GIB and longer <= 15 * seconds and thousand <= 15 * hundred
+
+
+def time_layers(count):
+    """Blocks this small leave the time to the search for cuts."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count)))
+    start = time.process_time()
+    autoplace.plan(model, dict.fromkeys(range(4), "1MiB"), example=torch.ones(1, 2), train=True)
+    return time.process_time() - start
 
 
 def cpu_estimate():

@@ -20,12 +20,24 @@ NEEDS_VALUES = (
 )
 HOST_ATTENTION = find("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
 GROUPED_PRODUCT = find("torch:ops.aten._grouped_mm.default")
+MATH_ATTENTION = find("torch:ops.aten._scaled_dot_product_attention_math")
+READ_NUMBER = find("torch:ops.aten._local_scalar_dense.default")
 without_function_modes = find("torch._C:DisableTorchFunction")
 tree_map_only = find("torch.utils._pytree:tree_map_only")
 
 
 def fake_on_host(mode: Any, meta: torch.Tensor) -> torch.Tensor:
     return FakeTensor(mode, meta, torch.device("cpu"))  # type: ignore[no-any-return]
+
+
+def is_fake_of(mode: Any, value: Any) -> bool:
+    return issubclass(type(value), FakeTensor) and value.fake_mode is mode
+
+
+def set_device_object(tensor: Any, device: torch.device) -> None:
+    """Make a fake tensor's `.device` give this very object."""
+    if isinstance(tensor, FakeTensor):
+        tensor.fake_device = device
 
 
 def new_fake_mode() -> Any:

@@ -9,7 +9,7 @@ import torch
 from autoplace.cli.check import version
 from autoplace.errors import PlacementError
 from autoplace.planning.budgets import parse_amount, plannable_device
-from autoplace.planning.settings import OPTIMIZERS
+from autoplace.planning.settings import FOUR_BITS, OPTIMIZERS
 
 
 class Exit(enum.IntEnum):
@@ -23,12 +23,12 @@ class Exit(enum.IntEnum):
     INTERRUPTED = 130
 
 
-_WIDE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_DTYPES = _WIDE | {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+_WIDE: dict[str, torch.dtype | str] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = _WIDE | {"fp8": torch.float8_e4m3fn, "int8": torch.int8} | {name: name for name in FOUR_BITS}
 _EPILOG = """\
 examples:
-  autoplace plan ./llama --memory 24GiB,24GiB --sequence-length 4096
-  autoplace plan ./FLUX.2-dev --memory 32GiB,32GiB --train --lora-rank 16 --checkpointing \\
+  autoplace plan ./llama --memory 22GiB,22GiB --sequence-length 4096
+  autoplace plan ./FLUX.2-dev --memory 29GiB,29GiB --train --lora-rank 16 --checkpointing \\
       --assume-dtype fp8 --cpu text_encoder -o plan.json
 
 exit codes:
@@ -46,6 +46,7 @@ def parser() -> argparse.ArgumentParser:
         help="test this machine, and print what a bug report needs",
         description="Test this machine's devices, their links and a small training step. Exits with 6 on a fault.",
     )
+    commands.add_parser("run", help="run a script that was written for one large GPU on this machine's devices")
     plan = commands.add_parser(
         "plan",
         help="choose a device map for inference or training",
@@ -78,6 +79,8 @@ def parser() -> argparse.ArgumentParser:
     add("--train", action="store_true", help="plan for training; in a pipeline, of the transformer or UNet")
     add("--lora-rank", type=_count, metavar="N", help="freeze the model and adapt its linear layers at this rank")
     add("--checkpointing", action="store_true", help="use gradient checkpointing")
+    add("--accumulation", action="store_true", help="keep gradients from one call to the next")
+    add("--ddp", action="store_true", help="count DistributedDataParallel's buckets")
     add(
         "--optimizer",
         type=_optimizer,
@@ -85,9 +88,15 @@ def parser() -> argparse.ArgumentParser:
         help=f"{', '.join(OPTIMIZERS)}, or bytes of state per parameter (default: adamw)",
     )
 
-    add = plan.add_argument_group("example inputs, for causal language models and FLUX.2").add_argument
+    add = plan.add_argument_group("example inputs").add_argument
     add("--batch-size", "--batch", type=_count, default=1, metavar="N", help="samples per call (default: 1)")
-    add("--sequence-length", type=_count, default=512, metavar="N", help="text tokens (default: 512)")
+    add(
+        "--sequence-length",
+        type=_count,
+        default=512,
+        metavar="N",
+        help="text tokens, or 20 ms frames of sound (default: 512)",
+    )
     add("--resolution", type=_resolution, default=(512, 512), metavar="PX", help="as 1024 or 1024x768 (default: 512)")
 
     add = plan.add_argument_group("output").add_argument
@@ -122,7 +131,7 @@ def _speeds(text: str) -> dict[str, float]:
     return {"link": float(match[1]) * 1e9, "flops": float(match[2]) * 1e12}
 
 
-def _dtype(text: str, known: dict[str, torch.dtype] = _DTYPES) -> torch.dtype:
+def _dtype(text: str, known: dict[str, torch.dtype | str] = _DTYPES) -> torch.dtype | str:
     name = text.lower().removeprefix("torch.")
     for short, dtype in known.items():
         if name in (short, str(dtype).removeprefix("torch.")):
@@ -130,7 +139,7 @@ def _dtype(text: str, known: dict[str, torch.dtype] = _DTYPES) -> torch.dtype:
     raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(known)}")
 
 
-def _wide_dtype(text: str) -> torch.dtype:
+def _wide_dtype(text: str) -> torch.dtype | str:
     return _dtype(text, _WIDE)
 
 

@@ -16,7 +16,7 @@ from autoplace.cli.example_inputs import Sizes, examples_for
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.interop import checkpoint_switch
 from autoplace.planning import Plan
-from autoplace.planning.budgets import own_devices
+from autoplace.planning.budgets import lack_of_margin, own_devices
 from autoplace.planning.inventory import denoisers
 from autoplace.planning.result import files
 from autoplace.planning.result.html_view import as_page
@@ -53,11 +53,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _check(options: argparse.Namespace) -> None:
-    for flag in ("checkpointing", "optimizer", "lora_rank"):
+    for flag in ("checkpointing", "optimizer", "lora_rank", "accumulation", "ddp"):
         if getattr(options, flag) not in (None, False) and not options.train:
             raise PlacementError(f"--{flag.replace('_', '-')} is for training. Add --train, or leave it out.")
     if options.memory is None and not own_devices():
-        raise PlacementError("This machine has no accelerator to measure. Give budgets, as in --memory 32GiB,32GiB.")
+        raise PlacementError("This machine has no accelerator to measure. Give budgets, as in --memory 22GiB,22GiB.")
     outputs = [os.path.realpath(path) for path in (options.output, options.html) if path is not None]
     if len(set(outputs)) < len(outputs):
         raise PlacementError("--output and --html name the same file. Give each its own.")
@@ -69,7 +69,14 @@ def _check(options: argparse.Namespace) -> None:
 def _plan(options: argparse.Namespace) -> Plan:
     optimizer = "adamw" if options.optimizer is None else options.optimizer
     settings = checked_settings(
-        options.train, options.lora_rank, optimizer, options.assume_dtype, options.stream, options.speeds
+        options.train,
+        options.lora_rank,
+        optimizer,
+        options.assume_dtype,
+        options.stream,
+        options.speeds,
+        options.accumulation,
+        options.ddp,
     )
     source = configs.Source(options.model, options.revision, options.trust_remote_code, options.dtype)
     components, notes = configs.build(source)
@@ -87,7 +94,8 @@ def _plan(options: argparse.Namespace) -> Plan:
     lone = "" in components
     example = examples.get("") if lone else examples or None
     problem = Problem(components[""] if lone else components, options.memory, example, options.no_split, fixed)
-    return best_plan(problem, settings, shell=True, notes=notes + about)
+    warning = lack_of_margin(problem.budgets)
+    return best_plan(problem, settings, shell=True, notes=notes + about + ([warning] if warning else []))
 
 
 def _write(plan: Plan, options: argparse.Namespace) -> None:

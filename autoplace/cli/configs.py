@@ -50,11 +50,8 @@ def build(source: Source) -> Built:
                 "Give a whole model as save_pretrained writes it; for an adapter, give its base model."
             )
         built.components[name] = _build_one(source, name, config, index[name] if index else None)
-        if "quantization_config" in config:
-            built.notes.append(
-                f"The config of {name or 'the model'} says that it is quantised, which is not counted. "
-                "Use --assume-dtype, or plan the loaded model in Python."
-            )
+        if config.get("quantization_config") is not None:  # diffusers drops it from a model that it builds
+            vars(built.components[name])["quantization_config"] = config["quantization_config"]
     if not built.components:
         raise UnreadableModelError(f"The model_index.json of {source.name} lists no model. Give a pipeline's folder.")
     dtypes = dict.fromkeys(str(model.dtype).removeprefix("torch.") for model in built.components.values())

@@ -1,75 +1,55 @@
-"""Inputs of the right shapes for the models that the command knows how to call."""
+"""Inputs of the right shapes for each component, where its signature and its config tell how to call it."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import torch
 from torch import nn
 
+from autoplace.cli import diffusers_inputs, transformers_inputs
+from autoplace.cli.example_sizes import Sizes
 from autoplace.errors import PlacementError
+from autoplace.planning.inventory import Inventory, denoisers
+from autoplace.planning.profile.run import Example, profile
+from autoplace.planning.settings import Settings
+from autoplace.planning.units import find_units
+from autoplace.text import listed
 
-_FLUX2_PIXELS_PER_TOKEN = 16
-_MOST_REAL_TOKENS = 2**19
+__all__ = ["Sizes", "examples_for"]
 
-
-class Sizes(NamedTuple):
-    batch: int
-    tokens: int
-    width: int
-    height: int
+_INFERENCE = Settings(train=False, lora_rank=None, optimizer="sgd", assume_dtype=None)
 
 
 def examples_for(components: Mapping[str, nn.Module], sizes: Sizes, train: bool) -> tuple[dict[str, Any], list[str]]:
-    """The inputs of each known component, and a note that says what they are."""
-    examples = {}
-    has_flux2 = any(map(_is_flux2, components.values()))
+    """The inputs of each component that can be called, and notes that say what they are."""
+    examples, notes = {}, []
     for name, model in components.items():
-        if _is_flux2(model):
-            examples[name] = _flux2(model, sizes)
-        elif has_flux2 and type(model).__name__ == "AutoencoderKLFlux2":
-            examples[name] = {"sample": _blank(model, sizes.batch, 3, sizes.height, sizes.width)}
-        elif _is_causal_language_model(model):
-            examples[name] = _text(sizes, train, as_encoder=bool(name))
-    if not examples:
-        return {}, ["The command has example inputs only for causal language models and FLUX.2."]
-    picture = f", {sizes.width} x {sizes.height} px" if has_flux2 else ""
-    return examples, [f"Example inputs: batch {sizes.batch}, {sizes.tokens} text tokens{picture}."]
+        trains = train and name in (denoisers(components) or components)
+        inputs = next((each for each in _guesses(model, sizes, trains, bool(name)) if _runs(model, each)), None)
+        if inputs is None:
+            notes.append(
+                f"The command cannot tell how to call {name or 'the model'}. Plan it in Python, with an example."
+            )
+        else:
+            examples[name] = inputs
+            shapes = [
+                f"{key} {' x '.join(map(str, x.shape))}" for key, x in inputs.items() if getattr(x, "ndim", 0) > 1
+            ]
+            notes.append(f"Example inputs{f' of {name}' if name else ''}: {listed(shapes)}.")
+    return examples, notes
 
 
-def _is_flux2(model: nn.Module) -> bool:
-    return type(model).__name__ == "Flux2Transformer2DModel"
-
-
-def _is_causal_language_model(model: Any) -> bool:
+def _guesses(model: nn.Module, sizes: Sizes, train: bool, as_encoder: bool) -> Iterator[dict[str, Any]]:
     transformers = sys.modules.get("transformers")
-    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+    if transformers is not None and isinstance(model, transformers.PreTrainedModel):
+        return transformers_inputs.guesses(model, sizes, train, as_encoder)
+    return diffusers_inputs.guesses(model, sizes)
+
+
+def _runs(model: nn.Module, inputs: dict[str, Any]) -> bool:
+    lone = {"": model}
+    try:
+        profile(lone, {"": Example((), inputs)}, find_units(lone, None), Inventory(lone, _INFERENCE), trained=set())
+    except PlacementError:
         return False
-    return model.can_generate() and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
-
-
-def _flux2(model: Any, sizes: Sizes) -> dict[str, Any]:
-    if sizes.width % _FLUX2_PIXELS_PER_TOKEN or sizes.height % _FLUX2_PIXELS_PER_TOKEN:
-        raise PlacementError(f"FLUX.2 needs a --resolution that is a multiple of {_FLUX2_PIXELS_PER_TOKEN}.")
-    patches, config = sizes.width * sizes.height // _FLUX2_PIXELS_PER_TOKEN**2, model.config
-    return {
-        "hidden_states": _blank(model, sizes.batch, patches, config.in_channels),
-        "encoder_hidden_states": _blank(model, sizes.batch, sizes.tokens, config.joint_attention_dim),
-        "timestep": _blank(model, sizes.batch),
-        "guidance": _blank(model, sizes.batch) if config.guidance_embeds else None,
-        "img_ids": torch.empty(patches, len(config.axes_dims_rope), device="meta"),
-        "txt_ids": torch.empty(sizes.tokens, len(config.axes_dims_rope), device="meta"),
-    }
-
-
-def _text(sizes: Sizes, train: bool, as_encoder: bool) -> dict[str, Any]:
-    # Real ids let the model see that it needs no mask, as it would in a real call.
-    device = "cpu" if sizes.batch * sizes.tokens <= _MOST_REAL_TOKENS else "meta"
-    ids = torch.ones(sizes.batch, sizes.tokens, dtype=torch.long, device=device)
-    if as_encoder:
-        return {"input_ids": ids, "output_hidden_states": True, "use_cache": False}
-    return {"input_ids": ids, "labels": ids, "use_cache": False} if train else {"input_ids": ids, "use_cache": True}
-
-
-def _blank(model: Any, *shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=model.dtype, device="meta")
+    return True

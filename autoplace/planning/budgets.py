@@ -1,5 +1,7 @@
 """How much memory each device offers."""
 
+import contextlib
+import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -19,9 +21,12 @@ from autoplace.devices import (
     rank_variable,
 )
 from autoplace.errors import PlacementError
-from autoplace.sizes import NUMBER, parse_size
+from autoplace.sizes import NUMBER, format_size, parse_size
+from autoplace.text import listed
 
-RESERVE = 0.05
+RESERVE = 0.05  # of a device, for fragmentation. Free memory is measured with the context already in place.
+MARGIN = 0.08  # of a device, for both. On 24 GiB, that is half a GiB of context and the reserve.
+ABOUT_MARGIN = f"a margin of {MARGIN:.0%} of each device for the driver's context and the allocator's fragmentation"
 _LARGEST = 2**53  # the search counts bytes in doubles
 
 
@@ -53,6 +58,28 @@ def read_budgets(max_memory: object, held: Mapping[torch.device, int]) -> dict[t
     if len(kinds := {device.type for device in budgets} - {"cpu"}) > 1:
         raise PlacementError(f"max_memory mixes {' and '.join(sorted(kinds))} devices. Plan for one kind.")
     return budgets
+
+
+def with_margin(need: int) -> int:
+    """The size of a device that has room for `need`."""
+    return math.ceil(need / (1 - MARGIN))
+
+
+def lack_of_margin(budgets: Mapping[torch.device, Budget]) -> str | None:
+    """A warning of given budgets that take nearly all of a device that is here."""
+    tight = []
+    for device, budget in budgets.items():
+        if not budget.reserve and device in accelerators():
+            with contextlib.suppress(PlacementError):
+                total = _total("100%", device)
+                if budget.nbytes > total - int(total * RESERVE):
+                    tight.append(f"{format_size(budget.nbytes)} of the {format_size(total)} on {device}")
+    if not tight:
+        return None
+    return (
+        f"A budget of {listed(tight)} leaves no margin, so a plan that fills it can run out of memory. "
+        f"Give '{1 - MARGIN:.0%}', which leaves {ABOUT_MARGIN}."
+    )
 
 
 def host_budget(budgets: Mapping[torch.device, Budget], held: int) -> Budget | None:

@@ -1,7 +1,9 @@
 """The weights that a run will hold, once the plan's assumptions are applied."""
 
 import collections
+import contextlib
 import enum
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from autoplace.components import join
 from autoplace.errors import PlacementError
+from autoplace.interop.quantisation_config import Scheme, config_of, scheme_of
 from autoplace.interop.quantised import (
     adapter_tensors,
     is_float8,
@@ -19,7 +22,7 @@ from autoplace.interop.quantised import (
     own_tensors,
     stored_bytes,
 )
-from autoplace.planning.settings import Settings
+from autoplace.planning.settings import FOUR_BITS, Settings
 from autoplace.planning.units import Unit
 
 ADAPTER_DTYPE = torch.float32  # as peft makes them
@@ -29,6 +32,8 @@ _CASTABLE = (
     *(nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+# Four bytes of scales for every 64 values cover the usual defaults. bitsandbytes leaves banks of experts wide.
+_FOUR_BITS = {name: Scheme(name, 0.5 + 4 / 64, takes_experts=name != "nf4") for name in FOUR_BITS}
 
 
 class Form(enum.Enum):
@@ -62,6 +67,7 @@ class Resident(NamedTuple):
     weights: int
     adapters: int  # part of `weights`
     gradients: int
+    buckets: int
     optimizer: int
     workspace: int
     trainable: int  # a count of parameters
@@ -74,7 +80,8 @@ class Inventory:
         self.settings = settings
         self.weights: dict[int, Weight] = {}
         self.new_adapters: dict[nn.Module, tuple[int, int]] = {}
-        self.recast_dtypes: set[torch.dtype] = set()  # inputs of these types follow the weights to `assume_dtype`
+        self.recast_dtypes: dict[torch.dtype, torch.dtype] = {}  # inputs follow the weights to `assume_dtype`
+        self.notes: list[str] = []
         self.present_adapters = set[int]().union(*map(adapter_tensors, components.values()))
         for name, model in components.items():
             self._add(name, model)
@@ -97,12 +104,14 @@ class Inventory:
         state = [self.settings.optimizer_bytes(weight.shape.numel(), weight.dtype.itemsize) for weight in trained]
         parameters = {id(tensor) for tensor in unit.tensors if isinstance(tensor, nn.Parameter)} - self.present_adapters
         frozen = [self.weights[key] for key in tensors if key in parameters and not self.weights[key].trainable]
+        gradients = sum(weight.shape.numel() * weight.dtype.itemsize for weight in trained)
         return Resident(
             frozen=sum(weight.nbytes for weight in frozen),
             is_cast=any(weight.form is Form.CAST for weight in frozen),
             weights=sum(weight.nbytes for weight in weights),
             adapters=sum(weight.nbytes for weight in adapters),
-            gradients=sum(weight.shape.numel() * weight.dtype.itemsize for weight in trained),
+            gradients=gradients,
+            buckets=gradients if self.settings.ddp else 0,
             optimizer=sum(kept for kept, _ in state),
             workspace=sum(passing for _, passing in state),
             trainable=sum(weight.shape.numel() for weight in trained),
@@ -121,15 +130,32 @@ class Inventory:
         usual = _usual_dtype(model, self.present_adapters)
         kept_wide = tuple(getattr(model, "_keep_in_fp32_modules", None) or ())
         skipped = _NEVER_8BIT + kept_wide + tuple(getattr(model, "_skip_layerwise_casting_patterns", None) or ())
+        declared = self._declared_scheme(component, model)
+        scheme, head = declared or _FOUR_BITS.get(str(self.settings.assume_dtype)), _head_of(model)
         for path, module in model.named_modules():
+            may_pack = scheme is not None and module is not head and not _is_named(path, kept_wide + scheme.skipped)
             layer_narrows = isinstance(module, _CASTABLE) or _features(module) is not None
             path_narrows = not any(re.search(pattern, path) for pattern in skipped)
             for name, tensor in own_tensors(module):
                 weight = self._as_stored(join(component, join(path, name)), module, tensor, usual)
                 if isinstance(tensor, nn.Parameter) and id(tensor) not in self.present_adapters:
+                    if scheme and may_pack and (declared or not weight.trainable):
+                        weight = _as_packed(weight, module, scheme)
                     # Banks of experts are stacks of matrices, outside any layer.
                     weight = self._as_assumed(weight, path_narrows and (layer_narrows or tensor.dim() == 3))
                 self.weights.setdefault(id(tensor), weight)
+
+    def _declared_scheme(self, component: str, model: nn.Module) -> Scheme | None:
+        if (config := config_of(model)) is None:
+            return None
+        scheme, whose = scheme_of(config), f"The config of {component or 'the model'}"
+        self.notes.append(
+            f"{whose} says that it is quantised with {scheme.method}, so those weights are counted frozen and at "
+            f"{8 * scheme.bytes_per_value:.2f} bits each, with their scales."
+            if scheme
+            else f"{whose} says that it is quantised in a way that is not counted. Plan the loaded model."
+        )
+        return scheme
 
     def _as_stored(self, path: str, module: nn.Module, tensor: Tensor, usual: torch.dtype) -> Weight:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -150,10 +176,15 @@ class Inventory:
 
     def _as_assumed(self, weight: Weight, narrows: bool) -> Weight:
         dtype = self.settings.assume_dtype
-        if dtype is None or weight.trainable or weight.form is not Form.PLAIN or not weight.dtype.is_floating_point:
+        if (
+            not isinstance(dtype, torch.dtype)
+            or weight.trainable
+            or weight.form is not Form.PLAIN
+            or not weight.dtype.is_floating_point
+        ):
             return weight
         if dtype.itemsize > 1:
-            self.recast_dtypes.add(weight.dtype)
+            self.recast_dtypes[weight.dtype] = dtype
             return weight._replace(dtype=dtype, nbytes=weight.shape.numel() * dtype.itemsize)
         return weight._replace(nbytes=weight.shape.numel(), form=Form.CAST) if narrows else weight
 
@@ -171,6 +202,34 @@ class Inventory:
             )
 
 
+def _as_packed(weight: Weight, layer: nn.Module, scheme: Scheme) -> Weight:
+    """Quantisers take the matrices of linear layers, and leave embeddings and convolutions alone."""
+    is_matrix = len(weight.shape) == 2 and _features(layer) is not None
+    is_bank = len(weight.shape) == 3 and scheme.takes_experts and "expert" in type(layer).__name__.lower()
+    if weight.form is not Form.PLAIN or not (is_matrix or is_bank):
+        return weight
+    form = Form.PACKED if scheme.bytes_per_value < 1 else Form.CAST
+    if scheme.method == "bitsandbytes" and form is Form.CAST:
+        form = Form.PACKED_HOLDING_INPUT
+    return weight._replace(nbytes=math.ceil(weight.shape.numel() * scheme.bytes_per_value), trainable=False, form=form)
+
+
+def _is_named(path: str, names: tuple[str, ...]) -> bool:
+    """Lists of skipped layers hold names, paths with `*`, and patterns marked `re:`."""
+    for name in names:
+        pattern = (
+            name[3:] if name.startswith("re:") else rf"(.*\.)?{re.escape(name).replace(re.escape('*'), '.*')}(\.|$)"
+        )
+        with contextlib.suppress(re.error):
+            if re.match(pattern, path):
+                return True
+    return False
+
+
+def _head_of(model: nn.Module) -> object:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+
+
 def denoisers(components: Mapping[str, object]) -> list[str]:
     """The components that a diffusers pipeline calls at every step, and that people train."""
     return [name for name in components if re.fullmatch(r"(transformer|unet)(_\d+)?", name)]
@@ -183,7 +242,7 @@ def _adapted_components(components: Mapping[str, nn.Module]) -> list[str]:
 
 def _linear_layers(model: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, int]]]:
     """peft's "all-linear": every linear layer but a language model's head."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = _head_of(model)
     for module in model.modules():
         if module is not head and (features := _features(module)) is not None:
             yield module, features

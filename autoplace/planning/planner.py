@@ -1,11 +1,13 @@
 """`plan()`."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from autoplace.devices import DeviceLike
+from autoplace.planning.budgets import lack_of_margin
 from autoplace.planning.result.plan import Plan
 from autoplace.planning.settings import checked_settings
 
@@ -18,11 +20,13 @@ def plan(
     train: bool = False,
     lora_rank: int | None = None,
     optimizer: str | float = "adamw",
-    assume_dtype: torch.dtype | None = None,
+    assume_dtype: torch.dtype | str | None = None,
     no_split: Iterable[str | type] | None = None,
     fixed: Mapping[str, DeviceLike] | None = None,
     stream: bool = False,
     speeds: Mapping[str, float] | None = None,
+    accumulation: bool = False,
+    ddp: bool = False,
 ) -> Plan:
     """Choose the contiguous cuts that leave the fullest device as empty as it can be.
 
@@ -37,16 +41,22 @@ def plan(
         train: Count gradients, optimizer state and what backward keeps, for the parameters that require gradients.
         lora_rank: Plan for a frozen model with adapters of this rank yet to be added to its linear layers.
         optimizer: "adamw", "adam", "adamw8bit", "adam8bit", "sgd", or bytes of state for each trainable parameter.
-        assume_dtype: Plan for frozen weights stored in this type.
+        assume_dtype: Plan for frozen weights stored in this type, or in "nf4", "fp4" or "int4".
         no_split: The classes, or class names, whose modules stay on one device.
         fixed: Devices for some components or modules, such as `{"text_encoder": "cpu"}`.
         stream: Let as few frozen blocks as will do wait on the host. A `"cpu"` budget then limits those.
         speeds: For the estimate of streaming's slowdown, as in `{"link": 24e9, "flops": 150e12}`. By default they are
             measured, if the device is here.
+        accumulation: Gradients are kept from one call to the next.
+        ddp: Count DistributedDataParallel's buckets, which are a second copy of the gradients.
     """
     # The solver would double the time of `import autoplace`.
     from autoplace.planning.solve.problem import Problem
     from autoplace.planning.solve.solver import best_plan
 
-    settings = checked_settings(train, lora_rank, optimizer, assume_dtype, stream, speeds)
-    return best_plan(Problem(model, max_memory, example, no_split, fixed), settings)
+    settings = checked_settings(train, lora_rank, optimizer, assume_dtype, stream, speeds, accumulation, ddp)
+    problem = Problem(model, max_memory, example, no_split, fixed)
+    found = best_plan(problem, settings)
+    if warning := lack_of_margin(problem.budgets):
+        warnings.warn(warning, stacklevel=2)
+    return found

@@ -10,6 +10,8 @@ import torch
 from autoplace.errors import PlacementError
 
 OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "adamw8bit": "8-bit AdamW", "adam8bit": "8-bit Adam", "sgd": "SGD"}
+FOUR_BITS = ("nf4", "fp4", "int4")
+_PACKED_TYPES = {"float4_e2m1fn_x2": "fp4", "int4": "int4", "uint4": "int4", "quint4x2": "int4"}
 
 
 class Speeds(NamedTuple):
@@ -21,10 +23,12 @@ class Settings(NamedTuple):
     train: bool
     lora_rank: int | None
     optimizer: str | float
-    assume_dtype: torch.dtype | None
+    assume_dtype: torch.dtype | str | None  # text is one of `FOUR_BITS`
     stream: bool = False
     speeds: Speeds | None = None
     checkpointing: bool = False  # turn it on, whatever the model says
+    accumulation: bool = False
+    ddp: bool = False
 
     def describe(self) -> str:
         parts = ["training" if self.train else "inference"]
@@ -35,7 +39,13 @@ class Settings(NamedTuple):
             parts.append(OPTIMIZERS[str(self.optimizer)] if named else f"{self.optimizer:g} optimizer bytes each")
         if self.assume_dtype is not None:
             parts.append(f"frozen weights in {str(self.assume_dtype).removeprefix('torch.')}")
+        parts += ["gradient accumulation"] * self.accumulation + ["DistributedDataParallel"] * self.ddp
         return ", ".join(parts)
+
+    @property
+    def assumed_bits(self) -> int | None:
+        dtype = self.assume_dtype
+        return 8 * dtype.itemsize if isinstance(dtype, torch.dtype) else 4 if dtype else None
 
     def optimizer_bytes(self, count: int, itemsize: int) -> tuple[int, int]:
         """The optimizer's state for one parameter tensor, and what it needs besides during a step."""
@@ -57,6 +67,8 @@ def checked_settings(
     assume_dtype: object,
     stream: object = False,
     speeds: object = None,
+    accumulation: object = False,
+    ddp: object = False,
 ) -> Settings:
     if not isinstance(stream, bool):
         raise PlacementError(f"stream={stream!r} is not True or False. To name the modules, give them to attach.")
@@ -64,15 +76,25 @@ def checked_settings(
         raise PlacementError(f"train={train!r} is not True or False. Freeze what should not be trained instead.")
     if lora_rank is not None and not (_is_number(lora_rank) and isinstance(lora_rank, int) and 0 < lora_rank < 2**20):
         raise PlacementError(f"lora_rank={lora_rank!r} is not a rank. Give a positive whole number such as 16.")
-    if assume_dtype is not None and not (
-        isinstance(assume_dtype, torch.dtype)
-        and (assume_dtype.is_floating_point or assume_dtype in (torch.int8, torch.uint8))
-    ):
-        raise PlacementError(
-            f"assume_dtype={assume_dtype!r} is not a type for weights. "
-            "Give one such as torch.bfloat16, torch.float8_e4m3fn or torch.int8."
-        )
-    return Settings(train, lora_rank, _optimizer(optimizer), assume_dtype, stream, _speeds(speeds))
+    for name, value in (("accumulation", accumulation), ("ddp", ddp)):
+        if not isinstance(value, bool):
+            raise PlacementError(f"{name}={value!r} is not True or False. How many there are makes no difference.")
+        if value and not train:
+            raise PlacementError(f"{name}=True is for training. Add train=True, or leave it out.")
+    settings = Settings(train, lora_rank, _optimizer(optimizer), _stored_type(assume_dtype), stream, _speeds(speeds))
+    return settings._replace(accumulation=bool(accumulation), ddp=bool(ddp))
+
+
+def _stored_type(given: object) -> torch.dtype | str | None:
+    name = str(given).lower().removeprefix("torch.")
+    if name in (*FOUR_BITS, *_PACKED_TYPES):
+        return _PACKED_TYPES.get(name, name)
+    if given is None or (isinstance(given, torch.dtype) and (given.is_floating_point or name in ("int8", "uint8"))):
+        return given
+    raise PlacementError(
+        f"assume_dtype={given!r} is not a type for weights. "
+        "Give one such as torch.bfloat16, torch.float8_e4m3fn, torch.int8, 'nf4' or 'int4'."
+    )
 
 
 def _speeds(given: object) -> Speeds | None:

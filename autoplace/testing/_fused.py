@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoplace.attention_rule import enabled_kernels, why_unfused
 from autoplace.testing import _torch_private as private
 
 
@@ -19,10 +20,11 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Fused where the CPU's kernel allows, so that memory is linear in the sequence length, as on a GPU."""
+    """Fused where a GPU would fuse it and the CPU's kernel can, so that memory grows as it does there."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, float("-inf"))
-    if not dropout_p and _can_fuse(query, key, value, attn_mask, enable_gqa):
+    gpu_fuses = why_unfused(query, key, query.dtype, attn_mask is not None, enabled_kernels()) is None
+    if gpu_fuses and not dropout_p and _can_fuse(query, key, value, attn_mask, enable_gqa):
         return private.fused_attention(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)
     return private.unfused_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

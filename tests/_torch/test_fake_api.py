@@ -128,3 +128,18 @@ def test_wrapper_subclasses_list_their_data():
 
 def test_tree_map():
     assert fake_api.tree_map_only(int, str, ([1], {"a": 2.0})) == (["1"], {"a": 2.0})
+
+
+def test_a_fake_gives_the_device_object_that_it_was_given():
+    mode, label = fake_api.new_fake_mode(), torch.device("cpu")
+    fake = fake_api.fake_on_host(mode, torch.empty(2, device="meta"))
+    fake_api.set_device_object(fake, label)
+    assert fake.device is label
+    assert fake_api.is_fake_of(mode, fake) and not fake_api.is_fake_of(fake_api.new_fake_mode(), fake)
+
+
+def test_math_attention_and_reading_a_number():
+    x = torch.randn(1, 2, 3, 4)
+    want = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    torch.testing.assert_close(fake_api.MATH_ATTENTION(x, x, x, None, 0.0, True, enable_gqa=True)[0], want)
+    assert fake_api.READ_NUMBER(torch.tensor(3)) == 3

@@ -10,7 +10,8 @@ import transformers
 import autoplace
 from autoplace.cli import main
 from tests import tiny
-from tests.planning.support import ROOMY, total
+from tests.planning.support import ROOMY, nbytes, total
+from tests.zoo import ZOO
 
 MEMORY = ("--memory", "1GiB,1GiB")
 TOY = (*MEMORY, "--sequence-length", "8", "--resolution", "32x16")
@@ -76,12 +77,53 @@ def test_json_is_the_plan_that_python_makes(run, llama):
     assert sum(device["activations"] for device in json.loads(out)["devices"]) == total(want, "activations")
 
 
-def test_other_models_say_that_activations_are_not_counted(run, tmp_path):
-    transformers.BertConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+def test_a_model_that_cannot_be_called_says_that_activations_are_not_counted(run, tmp_path):
+    transformers.InformerConfig(prediction_length=4).save_pretrained(tmp_path)
     code, out, _ = run(tmp_path / "config.json", "--memory", "2=1GB,1GB,cpu=1GB")
     assert code == 0
-    assert "Activations are not counted" in out
+    assert "cannot tell how to call" in out and "Activations are not counted" in out
     assert "sim:3" in out
+
+
+KINDS = ["bert", "t5", "vit", "clip", "whisper", "wav2vec2", "unet_conditional", "dit", "pixart", "sd3", "flux", "vae"]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_example_inputs_for_the_common_kinds(run, tmp_path, name):
+    model = ZOO[name]()[0]
+    model.save_pretrained(tmp_path)
+    code, out, err = run(tmp_path, *MEMORY, "--train", "--json", "--sequence-length", 24, "--resolution", 64)
+    assert (code, err) == (0, "")
+    assert not any("cannot tell" in note for note in json.loads(out)["notes"])
+    assert sum(device["activations"] for device in json.loads(out)["devices"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "bits"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4.5),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, 5),
+        ({"quant_method": "fp8"}, 8 + 1 / 32),
+        ({"quant_method": "awq", "modules_to_not_convert": ["model.layers.*"]}, 32),
+        ({"quant_method": "gptq", "bits": "many"}, 32),
+    ],
+)
+def test_a_configs_own_quantisation_is_counted(run, llama, config, bits):
+    change_config(llama, quantization_config=config)
+    model = tiny.llama()
+    matrices = sum(weight.numel() for weight in model.model.layers.parameters() if weight.dim() == 2)
+    code, out, _ = run(llama, *TOY, "--json")
+    assert code == 0 and "says that it is quantised" in out
+    weights = sum(device["weights"] for device in json.loads(out)["devices"])
+    assert weights == pytest.approx(nbytes(model) - matrices * (32 - bits) / 8, abs=32)
+
+
+def test_accumulation_ddp_and_four_bits_are_flags(run, llama):
+    code, out, _ = run(
+        llama, *TOY, "--train", "--lora-rank", 2, "--assume-dtype", "nf4", "--accumulation", "--ddp", "--json"
+    )
+    assert code == 0
+    assert json.loads(out)["purpose"].endswith("nf4, gradient accumulation, DistributedDataParallel")
 
 
 def test_a_hub_id_fetches_configs_only(run, pipeline, monkeypatch):
@@ -160,7 +202,7 @@ def test_kernels_that_a_config_names_are_not_loaded(run, llama):
         ([*MEMORY, "--train", "--optimizer", "lion"], 2, "adamw8bit"),
         ([*MEMORY, "--assume-dtype", "fp7"], 2, "bf16"),
         ([*MEMORY, "--cpu", "encoder"], 2, "lm_head"),
-        (["--memory", "100KiB", "--sequence-length", "1"], 3, "Add --assume-dtype bf16"),
+        (["--memory", "95KiB", "--sequence-length", "1"], 3, "Add --assume-dtype bf16"),
         ([*MEMORY, "-o", "absent/plan.json"], 5, "folder does not exist"),
     ],
 )

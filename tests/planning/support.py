@@ -5,8 +5,11 @@ import json
 import torch
 from torch import nn
 
+import autoplace
 from autoplace.device_map import lookup
 from autoplace.planning.result.schema import to_json
+from autoplace.testing import simulate
+from benchmarks.planner_training import measured_peaks
 
 ROOMY = {0: "1GiB", 1: "1GiB"}
 
@@ -50,3 +53,33 @@ def place(plan, path):
 
 def nbytes(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+class Stack(nn.Module):
+    """Four layers, and any code between them."""
+
+    def __init__(self, body, block=lambda: nn.Linear(32, 32)):
+        super().__init__()
+        self.body, self.blocks = body, nn.ModuleList(block() for _ in range(4))
+
+    def chain(self, x, *more):
+        for block in self.blocks:
+            x = block(x, *more)
+        return x
+
+    def forward(self, x):
+        return self.body(self, x).square().mean()
+
+
+def predicted_over_measured(model, x, train=True, **options):
+    """For each of two simulated devices."""
+
+    def step(model, inputs):
+        with torch.set_grad_enabled(train):
+            loss = model(**inputs)
+        if train:
+            loss.backward()
+
+    plan = autoplace.plan(model, ROOMY, example=x, train=train, optimizer="sgd", **options)
+    measured = measured_peaks(simulate(2), model, plan, {"x": x}, step)
+    return [plan.peak_bytes[device] / peak for device, peak in measured.items() if peak]

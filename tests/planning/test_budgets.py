@@ -1,3 +1,4 @@
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -113,3 +114,12 @@ def test_a_share_is_read_without_making_a_context(sim, monkeypatch):
     monkeypatch.delattr(torch.accelerator, "get_memory_info")
     with pytest.raises(autoplace.DoesNotFitError, match=r"offers 2\.00 KiB"):
         autoplace.plan(torch.nn.Linear(32, 32), {1: "50%"})
+
+
+def test_a_budget_that_leaves_no_margin_is_kept_with_a_warning(sim):
+    simulate(2, 1000)
+    with pytest.warns(UserWarning, match="1000 B of the 1000 B on sim:0 leaves no margin"):
+        plan = autoplace.plan(slabs(990), {0: "100%"})
+    assert "nearly fills the budget of sim:0" in str(plan)
+    with warnings.catch_warnings(action="error"):
+        assert "margin" not in str(autoplace.plan(slabs(500), {0: "92%", 5: "1GiB"}))

@@ -19,6 +19,12 @@ def test_the_cpu_is_used_only_when_needed_and_then_as_little_as_will_do():
     assert [on_cpu(budget) for budget in (95, 85, 60, 50)] == [[], ["vae"], ["encoder"], ["encoder", "vae"]]
 
 
+@pytest.mark.parametrize("host", [64, 24, 8])
+def test_one_frozen_model_fills_the_accelerator_before_the_host(host):
+    plan = autoplace.plan(slabs(*[1] * 30), {0: 22, "cpu": host})
+    assert list(plan.device_map.values()) == [0] * 22 + ["cpu"] * 8
+
+
 def test_the_cpus_budget_is_kept():
     with pytest.raises(autoplace.DoesNotFitError):
         autoplace.plan({"a": slabs(50), "b": slabs(50)}, {0: 50, "cpu": 49})

@@ -9,6 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from autoplace._torch import fake_api
+from autoplace.attention_rule import Kernels, why_unfused
+from autoplace.planning.profile.fake_ops import ShapesOnly
+
 # An accelerator's autocast runs these in float32, and the CPU's does not.
 _FLOAT32 = {
     *(functional.layer_norm, functional.rms_norm, functional.group_norm, functional.interpolate),
@@ -18,24 +22,49 @@ _FLOAT32 = {
 
 
 class AcceleratorKernels(TorchFunctionMode):
+    def __init__(self, shapes: ShapesOnly, kernels: Kernels) -> None:
+        super().__init__()
+        self.shapes, self.kernels = shapes, kernels
+        self.unfused: dict[str, None] = {}  # why attention took the math kernel
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in _FLOAT32 and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:
             args, kwargs = list(map(_widened, args)), {name: _widened(value) for name, value in kwargs.items()}
+        if func is functional.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
+        if func in (Tensor.numpy, Tensor.__array__):
+            args = self.shapes.values_of(args[0]), *args[1:]
         return _STAND_INS.get(func, func)(*args, **kwargs)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        dtype = query.dtype
+        if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype("cpu")
+        if (reason := why_unfused(query, key, dtype, attn_mask is not None, self.kernels)) is None:
+            # The CPU's fused kernel has no dropout.
+            return functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        self.unfused[reason] = None
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=dtype).masked_fill_(~attn_mask, float("-inf"))
+        with torch.autocast("cpu", enabled=False):
+            inputs = (tensor.to(dtype) for tensor in (query, key, value))
+            return fake_api.MATH_ATTENTION(*inputs, attn_mask, dropout_p, *args, **kwargs)[0]
 
 
 def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
-
-
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
-) -> Tensor:
-    """The CPU's fused kernel has no dropout."""
-    return functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +83,6 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
-    functional.scaled_dot_product_attention: _attention,
     functional.multi_head_attention_forward: _multi_head_attention,
     functional.dropout: _dropout,
 }

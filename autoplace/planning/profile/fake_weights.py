@@ -1,13 +1,11 @@
-"""Gives a model fake weights for one run, and puts everything back afterwards.
+"""Gives a model fake weights for one run. `undo.py` puts everything back afterwards.
 
 The modules are changed in place because a deep copy is not separate: closures in its hooks still reach the original.
 """
 
-import collections
-import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,41 +13,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from autoplace._torch import module_api
+from autoplace.blocks import is_callable
 from autoplace.interop import hub_kernels
 from autoplace.interop.quantised import is_packed, own_tensors
+from autoplace.placement_rule import may_travel
 from autoplace.planning.inventory import Form, Inventory
 from autoplace.planning.profile.memory_recorder import Recorder
+from autoplace.planning.profile.places import Parent
+from autoplace.planning.profile.timeline import HOST
 from autoplace.planning.units import Unit
-
-_CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
-
-
-@contextlib.contextmanager
-def restored_afterwards(models: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
-    """Inside, any attribute, weight or hook of any module may be replaced. Yields the modules."""
-    saved = {module: dict(vars(module)) for model in models for module in model.modules()}
-    try:
-        for module, fields in saved.items():
-            vars(module).update({name: _copied(value) for name, value in fields.items()})
-        yield list(saved)
-    finally:
-        for module, fields in saved.items():
-            vars(module).clear()
-            vars(module).update(fields)
-
-
-def _copied(value: Any, depth: int = 3) -> Any:
-    """New containers with the same contents."""
-    if type(value) not in _CONTAINERS or not depth:
-        return value
-    copy = value.copy()
-    if isinstance(copy, (dict, list)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            copy[key] = _copied(item, depth - 1)
-    return copy
 
 
 def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, recorder: Recorder) -> None:
+    parents = _parents(modules, units)
     fakes: dict[int, Tensor] = {}
     for index, unit in enumerate(units):
         for tensor in unit.tensors:
@@ -59,7 +35,7 @@ def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, r
                     fake: Tensor = nn.Parameter(recorder.shapes.empty(weight.shape, weight.dtype), weight.trainable)
                 else:
                     fake = recorder.shapes.like(tensor)
-                fakes[id(tensor)] = recorder.hold(fake, index, weight.nbytes)
+                fakes[id(tensor)] = _hold(fake, index, weight.nbytes, inventory, recorder)
 
     for module in modules:
         hub_kernels.remove(module)
@@ -68,9 +44,12 @@ def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, r
             _replace(module, name, fakes[id(tensor)])
         for name, value in vars(module).items():
             if isinstance(value, Tensor):
-                vars(module)[name] = fakes[id(value)] if id(value) in fakes else recorder.shapes.like(value)
+                vars(module)[name] = (
+                    fakes[id(value)] if id(value) in fakes else recorder.hold(recorder.shapes.like(value), HOST)
+                )
         forms = {name: inventory.weights[id(tensor)].form for name, tensor in tensors.items()}
         _imitate_storage(module, forms, packed=any(map(is_packed, tensors.values())))
+        vars(module)[module_api.APPLY] = functools.partial(_convert, module, recorder)
         if "_hf_hook" in vars(module):  # accelerate would send the fakes to real devices
             vars(module)["_hf_hook"] = sys.modules["accelerate.hooks"].ModelHook()
 
@@ -80,7 +59,58 @@ def install(modules: list[nn.Module], units: list[Unit], inventory: Inventory, r
             if layer not in done:
                 done.add(layer)
                 _add_adapter(layer, index, inventory, recorder)
-                _report_calls(layer, index, recorder)
+                # A layer without weights may be shared between units, and runs wherever it is called.
+                if layer is unit.module or next(own_tensors(layer), None):
+                    _report_calls(layer, index, recorder)
+    for module, parent in parents:
+        _report_parent(module, parent, recorder)
+
+
+def _hold(fake: Tensor, unit: int, nbytes: int, inventory: Inventory, recorder: Recorder) -> Tensor:
+    if fake.requires_grad:
+        fake.register_post_accumulate_grad_hook(functools.partial(recorder.receive_gradient, unit))
+        if inventory.settings.accumulation:
+            fake.grad = recorder.hold(recorder.shapes.empty(fake.shape, fake.dtype), unit)
+    return recorder.hold(fake, unit, nbytes)
+
+
+def _convert(model: nn.Module, recorder: Recorder, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """`Module.to` inside `forward`. torch cannot swap the data of fake parameters, so they are replaced."""
+    for module in model.modules() if recurse else [model]:
+        for name, old in list(own_tensors(module)):
+            with torch.no_grad():
+                dtype = convert(recorder.shapes.empty((0,), old.dtype)).dtype
+            if dtype != old.dtype:
+                new = recorder.shapes.empty(old.shape, dtype)
+                new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+                _replace(module, name, recorder.hold(new, recorder.place_of(old)))
+    return model
+
+
+def _parents(modules: list[nn.Module], units: list[Unit]) -> list[tuple[nn.Module, Parent]]:
+    whole = {layer: None for unit in units if unit.module is not None for layer in unit.module.modules()}
+    unit_of = {id(tensor): index for index, unit in reversed(list(enumerate(units))) for tensor in unit.tensors}
+    parents = []
+    for module in modules:
+        if module not in whole and is_callable(module) and (tensors := [*module.parameters(), *module.buffers()]):
+            own = [tensor for _, tensor in own_tensors(module)]
+            own_values, values = (sum(tensor.numel() for tensor in each) for each in (own, tensors))
+            members, own_units = (tuple(dict.fromkeys(unit_of[id(x)] for x in each)) for each in (tensors, own))
+            parents.append((module, Parent(members, own_units, may_travel(own_values, values - own_values))))
+    return parents
+
+
+def _report_parent(module: nn.Module, parent: Parent, recorder: Recorder) -> None:
+    number = len(recorder.places.parents)
+    recorder.places.parents.append(parent)
+
+    def leave(*_: object) -> None:
+        recorder.parents.pop()
+
+    nn.Module.register_forward_pre_hook(
+        module, lambda _, *inputs: recorder.enter_parent(number, inputs), with_kwargs=True, prepend=True
+    )
+    nn.Module.register_forward_hook(module, leave, always_call=True)
 
 
 def _replace(module: nn.Module, name: str, tensor: Tensor) -> None:
@@ -92,15 +122,14 @@ def _replace(module: nn.Module, name: str, tensor: Tensor) -> None:
 
 def _report_calls(module: nn.Module, unit: int, recorder: Recorder) -> None:
     def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
-        if recorder.stack[-1:] != [unit]:
-            recorder.receive(unit, (args, kwargs))
-        recorder.stack.append(unit)
+        recorder.enter_unit(unit, (args, kwargs))
 
     def leave(*_: object) -> None:
         recorder.stack.pop()
 
-    module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
-    module.register_forward_hook(leave, always_call=True)
+    # TorchScript refuses these methods, though a call from Python runs the hooks.
+    nn.Module.register_forward_pre_hook(module, enter, with_kwargs=True, prepend=True)
+    nn.Module.register_forward_hook(module, leave, always_call=True)
 
 
 def _add_adapter(layer: nn.Module, unit: int, inventory: Inventory, recorder: Recorder) -> None:
@@ -108,7 +137,7 @@ def _add_adapter(layer: nn.Module, unit: int, inventory: Inventory, recorder: Re
     if not (weights := inventory.adapter_weights(layer)):
         return
     down, up = (
-        recorder.hold(recorder.shapes.empty(x.shape, x.dtype).requires_grad_(x.trainable), unit, x.nbytes)
+        _hold(recorder.shapes.empty(x.shape, x.dtype).requires_grad_(x.trainable), unit, x.nbytes, inventory, recorder)
         for x in weights
     )
 

@@ -1,9 +1,11 @@
 """One step on fake tensors: the order of the units, the life of every activation, and the FLOPs."""
 
+import collections
 import contextlib
 import copy
+import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +15,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from autoplace._torch import fake_api, proofs
+from autoplace.attention_rule import kernels_here
 from autoplace.components import placement_suspended
-from autoplace.containers import leaves, tensors_in
+from autoplace.containers import Kind, kind_of, leaves, tensors_in
 from autoplace.devices import CPU, accelerator_type, refuses_the_host
 from autoplace.errors import PlacementError
 from autoplace.interop import checkpoint_switch
@@ -22,10 +25,16 @@ from autoplace.planning.inventory import Inventory, denoisers
 from autoplace.planning.profile import fake_weights
 from autoplace.planning.profile.accelerator_kernels import AcceleratorKernels
 from autoplace.planning.profile.cpu_speed import Work
+from autoplace.planning.profile.device_requests import DeviceRequests
 from autoplace.planning.profile.fake_ops import ShapesOnly
+from autoplace.planning.profile.guesses import Guesses, Site
 from autoplace.planning.profile.memory_recorder import Recorder
-from autoplace.planning.profile.timeline import Timeline
+from autoplace.planning.profile.places import Places
+from autoplace.planning.profile.timeline import HOST, Timeline
+from autoplace.planning.profile.undo import undone_afterwards
 from autoplace.planning.units import Unit
+
+_MOST_GUESSES = 12  # each costs a run
 
 
 class Example(NamedTuple):
@@ -33,13 +42,22 @@ class Example(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Profile(NamedTuple):
+class Recording(NamedTuple):
+    places: Places
     timeline: Timeline
+    left: dict[int, int]  # each place's bytes when the optimizer steps
+
+
+class Profile(NamedTuple):
+    recordings: list[Recording]  # more than one if values had to be guessed
     order: list[int]  # the units that ran
-    left: list[int]  # each unit's bytes when the optimizer steps
+    learnt: set[int]  # those that got a gradient
     work: list[Work]
     forward_flops: list[int]
     regions: list[set[int]]  # the units that are recomputed together
+    guessed_at: list[str]
+    untried: int  # how many of those had only one answer tried
+    unfused: list[str]  # why attention takes the math kernel
 
 
 def examples_by_component(example: object, components: Mapping[str, nn.Module]) -> dict[str, Example]:
@@ -72,11 +90,60 @@ def profile(
     inventory: Inventory,
     trained: set[str],
 ) -> Profile:
-    """Components run one after another, each trained one with its backward."""
+    """Runs once, unless the model needs values. Then it also runs with the other answer to each guess."""
     proofs.EXAMPLES.require()
-    recorder = Recorder(len(units))
+    run = functools.partial(_run_once, components, examples, units, inventory, trained)
+    shapes = ShapesOnly()
+    try:
+        return run(shapes)
+    except PlacementError:
+        if not shapes.needed_values:
+            raise
+    first, guesses = _first_that_runs(run, len(units))
+    runs, tried, waiting = [first], set(guesses.flipped), dict.fromkeys(guesses.asked, guesses.flipped)
+    while (site := next((site for site in waiting if site not in tried), None)) and len(tried) < _MOST_GUESSES:
+        tried.add(site)
+        guesses = Guesses(waiting[site] | {site}, len(units))
+        with contextlib.suppress(PlacementError):  # the model itself rules this answer out
+            runs.append(run(ShapesOnly(guesses)))
+            waiting |= {new: guesses.flipped for new in guesses.asked if new not in waiting}
+    return first._replace(
+        recordings=[each.recordings[0] for each in runs],
+        order=list(dict.fromkeys(unit for each in runs for unit in each.order)),
+        learnt=set[int]().union(*(each.learnt for each in runs)),
+        guessed_at=list(dict.fromkeys(map(str, waiting))),
+        untried=len(waiting.keys() - tried),
+    )
+
+
+def _first_that_runs(run: Callable[[ShapesOnly], Profile], unit_count: int) -> tuple[Profile, Guesses]:
+    """A check that raises was most likely failed by the latest guess, so that one is changed."""
+    errors: list[PlacementError] = []
+    pending = [frozenset[Site]()]
+    seen = set(pending)
+    while pending and len(errors) < _MOST_GUESSES:
+        guesses = Guesses(pending.pop(), unit_count)
+        try:
+            return run(ShapesOnly(guesses)), guesses
+        except PlacementError as error:
+            errors.append(error)
+            pending += [more for site in guesses.asked if (more := guesses.flipped | {site}) not in seen]
+            seen.update(pending)
+    raise errors[0]
+
+
+def _run_once(
+    components: Mapping[str, nn.Module],
+    examples: Mapping[str, Example],
+    units: list[Unit],
+    inventory: Inventory,
+    trained: set[str],
+    shapes: ShapesOnly,
+) -> Profile:
+    """Components run one after another, each trained one with its backward."""
+    recorder, kernels = Recorder(len(units), shapes), AcceleratorKernels(shapes, kernels_here())
     autocast = _autocast_dtype()
-    with _isolated(recorder), fake_weights.restored_afterwards(components.values()) as modules:
+    with _isolated(recorder), undone_afterwards(components.values(), shapes.made, recorder.holds_fakes) as modules:
         fake_weights.install(modules, units, inventory, recorder)
         kept = []
         for name, example in examples.items():
@@ -87,15 +154,30 @@ def profile(
             if name in trained:
                 _start_training(model, inventory.settings.checkpointing)
             try:
-                with _FakeCopies(inventory, recorder.shapes) as fakes:
+                with _FakeCopies(inventory, shapes) as fakes:
                     inputs = copy.deepcopy(example, {id(module): module for module in modules})
-                recorder.hold_inputs(fakes.made, own[0])
-                kept.append(_step(model, inputs, own, recorder, autocast, train=name in trained))
+                recorder.hold_inputs(fakes.made, caller := recorder.places.new_caller(own[0]))
+                with recorder, DeviceRequests(recorder), kernels, torch.set_grad_enabled(name in trained):
+                    kept.append(_step(model, inputs, caller, recorder, autocast))
+                # The caller is taken to be where the layout starts. Idle units before the first that runs lead it.
+                if own[0] in recorder.order:
+                    recorder.places.move_caller(caller, next(x for x in recorder.order if own[0] <= x <= own[-1]))
                 del fakes, inputs
             except Exception as error:
                 raise PlacementError(_explain(name or type(model).__name__, error)) from error
-        order, left, regions = list(recorder.order), list(recorder.live_bytes), list(recorder.recomputed.values())
-        return Profile(recorder.timeline(), order, left, recorder.work, recorder.forward_flops, regions)
+        recording = Recording(recorder.places, recorder.timeline(), dict(recorder.live_bytes))
+        del kept
+    work: list[Work] = [collections.Counter() for _ in units]
+    forward_flops = [0] * len(units)
+    unit_of = recorder.places.units_of(range(len(units))).tolist()
+    for place, done in recorder.work.items():
+        if (unit := unit_of[place]) != HOST:
+            work[unit].update(done)
+            forward_flops[unit] += recorder.forward_flops[place]
+    regions = list(recorder.recomputed.values())
+    return Profile(
+        [recording], list(recorder.order), recorder.learnt, work, forward_flops, regions, [], 0, list(kernels.unfused)
+    )
 
 
 class _FakeCopies(TorchFunctionMode):
@@ -110,39 +192,46 @@ class _FakeCopies(TorchFunctionMode):
         if func is not Tensor.__deepcopy__:
             return func(*args, **(kwargs or {}))
         tensor = args[0]
-        dtype = self.inventory.settings.assume_dtype if tensor.dtype in self.inventory.recast_dtypes else None
+        dtype = self.inventory.recast_dtypes.get(tensor.dtype)
         self.made.append(self.shapes.like(tensor, dtype).requires_grad_(tensor.requires_grad))
         return self.made[-1]
 
 
-def _step(
-    model: nn.Module, inputs: Example, own: list[int], recorder: Recorder, autocast: torch.dtype | None, train: bool
-) -> object:
+def _step(model: nn.Module, inputs: Example, caller: int, recorder: Recorder, autocast: torch.dtype | None) -> object:
     """Returns what a training loop still holds when the optimizer steps."""
-    with recorder, AcceleratorKernels(), torch.set_grad_enabled(train):
-        with torch.autocast("cpu", autocast, enabled=autocast is not None):
-            outputs = list(leaves(model(*inputs.args, **inputs.kwargs)))
-        # The caller is taken to be where the model starts. That is known only once it has run.
-        caller = next((unit for unit in recorder.order if own[0] <= unit <= own[-1]), own[0])
-        recorder.move_inputs(caller)
-        recorder.receive(caller, outputs)
-        if not train:
-            return None
-        with recorder.handing_over(caller):
-            outputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in outputs]
-        fake_api.run_backward(_loss(outputs))
-    return inputs, outputs
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        outputs = _results_in(model(*inputs.args, **inputs.kwargs))
+    recorder.receive(caller, outputs)
+    if not torch.is_grad_enabled():
+        return None
+    with recorder.handing_over(caller):
+        outputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in outputs]
+    loss, held = _loss(outputs)
+    recorder.run_backward(loss)
+    return inputs, outputs, held
 
 
-def _loss(outputs: list[object]) -> Tensor:
-    """The model's own loss if it returns one, else a squared error in float32 on its first output."""
+def _results_in(result: object) -> list[object]:
+    """An object such as a distribution is opened, as it is when results go to the caller. A cache is not."""
+    found = list(leaves(result))
+    inner = [x for leaf in found if kind_of(type(leaf)) is Kind.OBJECT for x in tensors_in(vars(leaf))]
+    shared = {id(leaf): leaf for leaf in (*found, *inner) if kind_of(type(leaf)) is not Kind.OBJECT}
+    return list(shared.values())
+
+
+def _loss(outputs: list[object]) -> tuple[Tensor, Tensor | None]:
+    """The model's own loss if it returns one, else a squared error in float32 on its first output.
+
+    With it comes what the loss holds: `mse_loss` leaves its mean in the memory of the errors.
+    """
     results = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
     if not results:
         raise PlacementError("none of its outputs depends on a trainable parameter")
     if scalars := [tensor for tensor in results if tensor.dim() == 0]:
-        return sum(scalars[1:], scalars[0])
+        return sum(scalars[1:], scalars[0]), None
     prediction = results[0].real.float()
-    return sum((tensor.real.sum() for tensor in results[1:]), functional.mse_loss(prediction, prediction.detach() + 1))
+    error = functional.mse_loss(prediction, prediction.detach() + 1)
+    return sum((tensor.real.sum() for tensor in results[1:]), error), torch.empty_like(prediction)
 
 
 def _start_training(model: nn.Module, checkpointed: bool) -> None:
@@ -178,11 +267,6 @@ def _isolated(recorder: Recorder) -> Iterator[None]:
 
 def _explain(name: str, error: Exception) -> str:
     without = "plan without example, which leaves activations uncounted"
-    if isinstance(error, fake_api.NEEDS_VALUES):
-        return (
-            f"{name} needs the values of a tensor that comes from its weights ({error.func}), and the planner's run "
-            f"has only shapes. Use an implementation with fixed shapes, or {without}."
-        )
     if refuses_the_host(error):
         return (
             f"{name} has a layer that runs only on a GPU ({error}), and the planner's run is on the CPU. "

@@ -1,9 +1,10 @@
 """When each block of memory lived in a run, and so what a device with any set of units would hold."""
 
 import collections
+import copy
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,49 +12,64 @@ from numpy.typing import NDArray
 from autoplace.planning.solve.partition import Floats
 
 Ints: TypeAlias = NDArray[np.int64]
+HOST = -1  # the place of what no plan moves, such as a plain attribute
+FOREVER = 2**62
 
 
 @dataclasses.dataclass(slots=True)
 class Allocation:
     nbytes: int
-    owner: int  # the unit that made it
+    owner: int  # the place that made it
     born: int
-    died: int = 2**62  # the first moment without it
-    readers: set[int] = dataclasses.field(default_factory=set)  # other units: their devices need a copy
+    died: int = FOREVER  # the first moment without it
+    readers: set[int] = dataclasses.field(default_factory=set)  # other places whose devices hold it too
+    copy_of: int = HOST  # a copy is not made on the device of this place
 
 
 class Timeline:
     def __init__(self, allocations: Iterable[Allocation], moments: Sequence[tuple[int, int]]) -> None:
-        """`moments` are the times at which a device may peak, in order, each with the unit at work then."""
+        """`moments` are the times at which a device may peak, in order, each with the place at work then."""
         times = np.array([time for time, _ in moments], dtype=np.int64)
-        self._working = np.array([unit for _, unit in moments], dtype=np.int64)
+        self._working = np.array([place for _, place in moments], dtype=np.int64)
         allocations = list(allocations)
         spans = np.searchsorted(times, np.array([(x.born, x.died) for x in allocations]).reshape(-1, 2)).tolist()
-        merged = collections.Counter[tuple[int, int, int, tuple[int, ...]]]()
-        for allocation, (first, end) in zip(allocations, spans, strict=True):
-            if first < end or allocation.readers:
-                merged[allocation.owner, first, end, tuple(sorted(allocation.readers))] += allocation.nbytes
+        merged = collections.Counter[tuple[int, int, int, int, tuple[int, ...]]]()
+        for x, (first, end) in zip(allocations, spans, strict=True):
+            if first < end or x.readers or x.copy_of != HOST:
+                merged[x.owner, x.copy_of, first, end, tuple(sorted(x.readers))] += x.nbytes
         self._nbytes = np.array(list(merged.values()), dtype=np.float64)
-        self._owner, self._first, self._end = np.array([key[:3] for key in merged], dtype=np.int64).reshape(-1, 3).T
-        users = [(owner, *readers) for owner, _, _, readers in merged]
+        columns = np.array([key[:4] for key in merged], dtype=np.int64).reshape(-1, 4).T
+        self._owner, self._copy_of, self._first, self._end = columns
+        self._is_copy = self._copy_of != HOST
+        users = [(key[0], *key[4]) for key in merged]
         self._users = np.array([user for group in users for user in group], dtype=np.int64)
         self._user_starts = np.cumsum([0, *map(len, users)])[:-1]
+
+    def in_units(self, unit_of_place: Ints) -> Self:
+        twin = copy.copy(self)
+        twin._working, twin._users = unit_of_place[self._working], unit_of_place[self._users]
+        twin._owner, twin._copy_of = unit_of_place[self._owner], unit_of_place[self._copy_of]
+        return twin
 
     def peak_by_prefix(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
         """A device's peak bytes and received bytes at each stage, when unit u is on it from stage `joins[u]` on.
 
-        A unit that never joins has `stages` there. A copy is taken to live as long as its source.
+        A unit that never joins has `stages` there.
         """
-        owned_from = joins[self._owner]
+        joins, width = np.append(joins, stages), stages + 1  # the host never joins
         held_from = np.minimum.reduceat(joins[self._users], self._user_starts)
-        received = np.bincount(held_from, self._nbytes, stages + 1) - np.bincount(owned_from, self._nbytes, stages + 1)
+        held_until = np.maximum(joins[self._copy_of], held_from)
+        local_from = np.where(self._is_copy, held_until, joins[self._owner])
+        received = np.bincount(held_from, self._nbytes, width) - np.bincount(local_from, self._nbytes, width)
 
         # A device peaks while one of its own units is at work, so the other moments can go.
         counts_from = joins[self._working]
         matters = counts_from < stages
-        row, width = np.concatenate([[0], np.cumsum(matters)]), stages + 1
-        corners = np.concatenate([row[self._first] * width + held_from, row[self._end] * width + held_from])
-        changes = np.bincount(corners, np.concatenate([self._nbytes, -self._nbytes]), (row[-1] + 1) * width)
+        row, held = np.concatenate([[0], np.cumsum(matters)]) * width, held_from < held_until
+        first, end, nbytes = row[self._first[held]], row[self._end[held]], self._nbytes[held]
+        held_from, held_until = held_from[held], held_until[held]
+        corners = np.concatenate([first + held_from, end + held_from, first + held_until, end + held_until])
+        changes = np.bincount(corners, np.concatenate([nbytes, -nbytes, -nbytes, nbytes]), row[-1] + width)
         live = changes.reshape(-1, width).cumsum(axis=0).cumsum(axis=1)[:-1, :-1]
         peaks = live.max(axis=0, initial=0, where=counts_from[matters, None] <= np.arange(stages))
-        return peaks, received.cumsum()[:-1].astype(np.float64)
+        return peaks.astype(np.float64), received.cumsum()[:-1].astype(np.float64)

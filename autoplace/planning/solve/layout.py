@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,13 @@ import torch
 
 from autoplace.devices import CPU
 from autoplace.planning.budgets import Budget
-from autoplace.planning.inventory import Resident
-from autoplace.planning.profile.run import Profile
-from autoplace.planning.profile.timeline import Ints
 from autoplace.planning.result.details import DeviceLoad
-from autoplace.planning.solve.partition import Floats, partition
-from autoplace.planning.units import Unit
+from autoplace.planning.solve.demand import Demand
+from autoplace.planning.solve.partition import Floats, narrow_down, partition
 
 _MOST_CPU_CANDIDATES = 8  # every subset of them is tried
+_MOST_SEARCHES = 3
+_MOST_EXACT = 200  # units. With an example, trying every cut takes time that grows with their cube.
 
 
 class Layout(NamedTuple):
@@ -32,58 +31,14 @@ class Layout(NamedTuple):
     def fits(self) -> bool:
         return all(load.budget is None or load.peak <= load.budget for load in self.loads)
 
+    @property
+    def fullest(self) -> float:
+        """The largest share of an accelerator's budget."""
+        return max((load.peak / max(load.budget or 0, 0.5) for load in self.loads if load.device != CPU), default=0)
 
-class Demand:
-    """The memory that any set of units needs on one device."""
-
-    def __init__(
-        self, units: list[Unit], groups: list[int], residents: list[Resident], profile: Profile | None
-    ) -> None:
-        self.units, self.groups, self.residents, self.profile = units, groups, residents, profile
-        self.order = _execution_order(units, profile.order if profile else [])
-        self._bytes = dict(zip(Resident._fields, np.array(residents, dtype=np.float64).T, strict=True))
-        self._at_step = self._bytes["weights"] + self._bytes["gradients"]
-        self._elsewhere = np.zeros(len(units))
-        if profile is not None:
-            self._at_step = np.maximum(self._at_step, profile.left)
-
-    def without(self, nbytes: list[int]) -> Demand:
-        """As if so many bytes of each unit's weights were elsewhere."""
-        lighter = copy.copy(self)
-        lighter._elsewhere = np.array(nbytes, dtype=np.float64)
-        return lighter
-
-    def peak_by_prefix(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
-        """Peak and received bytes at each stage, as in `Timeline.peak_by_prefix`."""
-
-        def total(nbytes: Floats) -> Floats:
-            return np.bincount(joins, nbytes, stages + 1).cumsum(dtype=np.float64)[:-1]
-
-        if self.profile is None:
-            return total(self._at_step + self._bytes["optimizer"] - self._elsewhere), np.zeros(stages)
-        running, received = self.profile.timeline.peak_by_prefix(joins, stages)
-        stepping = total(self._at_step + self._bytes["workspace"])
-        return np.maximum(running, stepping) + total(self._bytes["optimizer"] - self._elsewhere), received
-
-    def load(self, device: torch.device, present: list[bool], budget: Budget | None) -> DeviceLoad:
-        joins = np.where(present, 0, 1)
-        weights, adapters, gradients, optimizer = (
-            int(self._bytes[kind][present].sum()) for kind in ("weights", "adapters", "gradients", "optimizer")
-        )
-        peak = int(self.peak_by_prefix(joins, 1)[0][0])
-        running = int(self.profile.timeline.peak_by_prefix(joins, 1)[0][0]) if self.profile else 0
-        # Activations are freed as gradients are made, and the optimizer's workspace takes their place in turn.
-        activations = max(running - weights - gradients, 0)
-        return DeviceLoad(
-            device=device,
-            budget=budget and budget.nbytes,
-            reserve=budget.reserve if budget else 0,
-            weights=weights,
-            adapters=adapters,
-            gradients=gradients,
-            optimizer=peak - weights - gradients - activations if optimizer else 0,
-            activations=activations if optimizer else peak - weights - gradients,
-        )
+    @property
+    def fits_accelerators(self) -> bool:
+        return self.fullest <= 1
 
 
 def lay_out(demand: Demand, budgets: Mapping[torch.device, Budget], pins: Mapping[int, torch.device]) -> Layout:
@@ -91,25 +46,27 @@ def lay_out(demand: Demand, budgets: Mapping[torch.device, Budget], pins: Mappin
 
     `pins` is keyed by tie group.
     """
-    tried = []
-    for evicted in _evictions(demand, budgets, pins):
-        layout = _cut(demand, budgets, {**dict.fromkeys(evicted, CPU), **pins})
-        if layout.fits:
-            return layout
-        tried.append(layout)
+
+    def without(evicted: Iterable[int]) -> Layout:
+        return _cut(demand, budgets, {**dict.fromkeys(evicted, CPU), **pins})
+
+    if set(budgets) == {CPU}:
+        return without(demand.groups)
+    tried = [without(())]
+    if CPU in budgets and not tried[0].fits:
+        for evicted in _whole_components(demand, pins):
+            tried.append(without(evicted))
+            if tried[-1].fits:
+                return tried[-1]
+        if movable := _last_first(demand, pins):
+            counts = range(1, len(movable))
+            count = 1 + bisect.bisect_left(counts, True, key=lambda count: without(movable[:count]).fits_accelerators)
+            tried.append(without(movable[:count]))
     return min(tried, key=lambda layout: sum(max(-(load.free or 0), 0) for load in layout.loads))
 
 
-def _evictions(
-    demand: Demand, budgets: Mapping[torch.device, Budget], pins: Mapping[int, torch.device]
-) -> Iterator[set[int]]:
-    """Sets of frozen components that could go to the CPU, as tie groups, the lightest first."""
-    if set(budgets) == {CPU}:
-        yield set(demand.groups)
-        return
-    yield set()
-    if CPU not in budgets:
-        return
+def _whole_components(demand: Demand, pins: Mapping[int, torch.device]) -> list[set[int]]:
+    """Sets of frozen components that could go to the CPU and leave the main work behind, the lightest first."""
     members: dict[str, set[int]] = {}
     weights, trained = dict.fromkeys(demand.groups, 0), set()
     for unit, group, resident in zip(demand.units, demand.groups, demand.residents, strict=True):
@@ -126,44 +83,65 @@ def _evictions(
     ]
     frozen = sorted((groups for groups in free if not groups <= set(pins)), key=weight)[-_MOST_CPU_CANDIDATES:]
     choices = (choice for count in range(len(frozen)) for choice in itertools.combinations(frozen, count + 1))
-    yield from sorted((set[int]().union(*choice) for choice in choices), key=weight)
+    busy = set[int]().union(*(members[name] for name in demand.busy_components())) - set(pins)
+    evictions = (set[int]().union(*choice) for choice in choices)
+    return sorted((evicted for evicted in evictions if not busy or not busy <= evicted), key=weight)
+
+
+def _last_first(demand: Demand, pins: Mapping[int, torch.device]) -> list[int]:
+    """The tie groups of frozen components, in the order in which they leave the accelerators."""
+    trained, busy = demand.trained_components(), demand.busy_components()
+    staying = {group for unit, group in zip(demand.units, demand.groups, strict=True) if unit.component in trained}
+    order = sorted(demand.order, key=lambda unit: demand.units[unit].component not in busy)
+    groups = dict.fromkeys(demand.groups[unit] for unit in order)
+    return [group for group in reversed(groups) if group not in staying and group not in pins]
 
 
 def _cut(demand: Demand, budgets: Mapping[torch.device, Budget], pins: Mapping[int, torch.device]) -> Layout:
+    """Work between units moves with the cuts, so the search is repeated with that work where the last cuts put it."""
     accelerators = [device for device in budgets if device != CPU]
+    found: list[Layout] = []
+    for _ in range(_MOST_SEARCHES if demand.profile else 1):
+        devices = _search(demand, {device: budgets[device].nbytes for device in accelerators}, pins)
+        if any(devices == layout.devices for layout in found):
+            break
+        demand = demand.on(devices)
+        shown = [*accelerators, CPU] if CPU in devices else accelerators
+        found.append(Layout(devices, [demand.load(x, [x == each for each in devices], budgets.get(x)) for x in shown]))
+    return min(found, key=lambda layout: layout.fullest)
+
+
+def _search(
+    demand: Demand, budgets: Mapping[torch.device, int], pins: Mapping[int, torch.device]
+) -> list[torch.device]:
     chain = list(dict.fromkeys(demand.groups[unit] for unit in demand.order if demand.groups[unit] not in pins))
     position = dict(zip(chain, itertools.count()))
     positions = np.array([position.get(group, -1) for group in demand.groups])
-    pinned_devices = set(pins.values())
+    pinned = {device: np.array([pins.get(group) == device for group in demand.groups]) for device in set(pins.values())}
+    accelerators = list(budgets)
 
-    @functools.lru_cache(maxsize=2048)
-    def costs_beside(pinned_to: torch.device | None, start: int) -> tuple[Floats, Floats]:
-        stages = len(chain) - start + 1
-        joins = np.where(positions >= start, positions - start + 1, stages)
-        if pinned_to is not None:
-            joins[[pins.get(group) == pinned_to for group in demand.groups]] = 0
-        return demand.peak_by_prefix(joins, stages)
+    def best_among(cuts: list[int]) -> list[int]:
+        stretches = np.searchsorted(cuts, positions, side="right") - 1
 
-    def costs(index: int, start: int) -> tuple[Floats, Floats]:
-        return costs_beside(accelerators[index] if accelerators[index] in pinned_devices else None, start)
+        @functools.cache
+        def costs_beside(pinned_to: torch.device | None, start: int) -> tuple[Floats, Floats]:
+            stages = len(cuts) - start
+            joins = np.where(stretches >= start, stretches - start + 1, stages)
+            if pinned_to is not None:
+                joins[pinned[pinned_to]] = 0
+            return demand.peak_by_prefix(joins, stages)
+
+        def costs(index: int, start: int) -> tuple[Floats, Floats]:
+            return costs_beside(accelerators[index] if accelerators[index] in pinned else None, start)
+
+        return [cuts[bound] for bound in partition(len(cuts) - 1, list(budgets.values()), costs)]
 
     device_of = dict(pins)
     if chain:
-        bounds = partition(len(chain), [budgets[device].nbytes for device in accelerators], costs)
+        is_exact = demand.profile is None or len(chain) <= _MOST_EXACT
+        bounds = (
+            best_among(list(range(len(chain) + 1))) if is_exact else narrow_down(len(chain), len(budgets), best_among)
+        )
         for device, (start, end) in zip(accelerators, itertools.pairwise(bounds), strict=True):
             device_of.update(dict.fromkeys(chain[start:end], device))
-    devices = [device_of[group] for group in demand.groups]
-    shown = [*accelerators, CPU] if CPU in devices else accelerators
-    return Layout(devices, [demand.load(x, [x == device for device in devices], budgets.get(x)) for x in shown])
-
-
-def _execution_order(units: list[Unit], ran: list[int]) -> list[int]:
-    """A unit that did not run stays behind the one registered before it."""
-    rank = dict(zip(ran, itertools.count()))
-    keys = []
-    for component, (_, members) in enumerate(itertools.groupby(range(len(units)), lambda i: units[i].component)):
-        latest = -1
-        for index in members:
-            latest = rank.get(index, latest)
-            keys.append((component, latest, index))
-    return [index for *_, index in sorted(keys)]
+    return [device_of[group] for group in demand.groups]

@@ -50,6 +50,19 @@ def partition(count: int, budgets: Sequence[int], costs: Costs) -> list[int]:
     return bounds
 
 
+def narrow_down(count: int, devices: int, best_among: Callable[[list[int]], list[int]]) -> list[int]:
+    """Good cuts for many items: the best among a few evenly spaced ones, then among ever closer neighbours of those."""
+    step = max(count // (8 * devices), 1)
+    bounds = best_among([*range(0, count, step), count])
+    for _ in range(count):
+        step = max(step // 3, 1)
+        near = {bound + step * offset for bound in bounds for offset in range(-3, 4)}
+        before, bounds = bounds, best_among(sorted(cut for cut in near if 0 <= cut <= count))
+        if step == 1 and bounds == before:
+            break
+    return bounds
+
+
 def _table(devices: int, count: int) -> Floats:
     """The best value with which so many devices take so many items."""
     table = np.full((devices + 1, count + 1), np.inf)

@@ -16,7 +16,8 @@ from autoplace.planning.budgets import host_budget, plannable_device, read_budge
 from autoplace.planning.inventory import Inventory
 from autoplace.planning.profile.run import Profile, examples_by_component, profile
 from autoplace.planning.settings import Settings
-from autoplace.planning.solve.layout import Demand, Layout, lay_out
+from autoplace.planning.solve.demand import Demand
+from autoplace.planning.solve.layout import Layout, lay_out
 from autoplace.planning.solve.streaming import lay_out_streaming
 from autoplace.planning.units import find_units, tie_groups
 
@@ -55,17 +56,32 @@ class Problem:
         recorded = None
         if run and self.examples:
             key = settings._replace(
-                optimizer="sgd", stream=False, speeds=None
+                optimizer="sgd", stream=False, speeds=None, ddp=False
             )  # the run ends before the optimizer steps
             if key not in self._profiles:
                 trained = {self.units[index].component for index in training}
                 self._profiles[key] = profile(self.components, self.examples, self.units, inventory, trained)
             recorded = self._profiles[key]
+            for index in self._untouched(training, recorded):
+                residents[index] = residents[index]._replace(gradients=0, optimizer=0, workspace=0)
         demand = Demand(self.units, self._groups, residents, recorded)
         if settings.stream:
             host = host_budget(self.budgets, self._held().get(CPU, 0))
             return Solution(inventory, demand, lay_out_streaming(demand, self.budgets, pins, host))
         return Solution(inventory, demand, lay_out(demand, self.budgets, pins))
+
+    def _untouched(self, training: list[int], recorded: Profile) -> list[int]:
+        """Units that the example does not train, such as an idle image tower.
+
+        A member of a list may only have been passed over this time, so it counts if another member trains.
+        """
+
+        def family(index: int) -> str:
+            parent, _, name = self.units[index].path.rpartition(".")
+            return parent if name.isdecimal() or self.units[index].is_block else self.units[index].path
+
+        learning = set(map(family, recorded.learnt))
+        return [x for x in training if self.units[x].component in self.examples and family(x) not in learning]
 
     def _held(self) -> dict[torch.device, int]:
         held = collections.Counter[torch.device]()

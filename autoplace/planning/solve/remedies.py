@@ -9,8 +9,8 @@ import torch
 from autoplace.devices import CPU
 from autoplace.errors import PlacementError
 from autoplace.interop import checkpoint_switch
-from autoplace.planning.budgets import Budget
-from autoplace.planning.inventory import Form, denoisers
+from autoplace.planning.budgets import ABOUT_MARGIN, with_margin
+from autoplace.planning.inventory import Form, Inventory, denoisers
 from autoplace.planning.result.details import KINDS, DeviceLoad
 from autoplace.planning.settings import Settings
 from autoplace.planning.solve.layout import Layout
@@ -33,12 +33,14 @@ def explain(problem: Problem, settings: Settings, failed: Solution, shell: bool)
     found = _smallest_change(problem, settings, failed)
     if found:
         changes, layout = found
-        need = format_size(sum(load.peak for load in _limited(layout)))
-        lines.append(f"It would fit with {listed([change.what for change in changes])}: {need}.")
+        need = sum(load.peak for load in _limited(layout))
+        lines.append(
+            f"It would fit with {listed([change.what for change in changes])}: {format_size(need)}, "
+            f"or {format_size(with_margin(need))} with the margin."
+        )
         lines += [f"  {change.in_shell if shell else change.in_python}" for change in changes]
-    budgets = _sufficient_budgets(failed)
-    offers = listed([f"{format_size(budget.nbytes)} on {device}" for device, budget in budgets.items()])
-    lines.append(f"{'Unchanged, it' if found else 'It'} would fit with {offers}.")
+    offers = listed([f"{format_size(nbytes)} on {device}" for device, nbytes in _sufficient_budgets(failed).items()])
+    lines.append(f"{'Unchanged, it' if found else 'It'} would fit with {offers}, which includes {ABOUT_MARGIN}.")
     return "\n".join(lines)
 
 
@@ -123,13 +125,13 @@ def _options(problem: Problem, settings: Settings, failed: Solution) -> Iterator
         yield Change("an 8-bit optimizer", advice, "Add --optimizer adamw8bit.", {"optimizer": "adamw8bit"})
 
     full_training = bool(trained) and not any(resident.adapters for resident in failed.demand.residents)
-    weights = failed.inventory.weights.values()
-    widest = max((x.dtype.itemsize for x in weights if x.form is Form.PLAIN and len(x.shape) > 1), default=0)
-    for bits, dtype, flag in ((16, torch.bfloat16, "bf16"), (8, torch.float8_e4m3fn, "fp8")):
-        if dtype.itemsize < min(widest, (settings.assume_dtype or torch.float64).itemsize):
+    weights = Inventory(problem.components, settings._replace(assume_dtype=None)).weights.values()
+    widest = max((8 * x.dtype.itemsize for x in weights if x.form is Form.PLAIN and len(x.shape) > 1), default=0)
+    for bits, dtype, flag in ((16, torch.bfloat16, "bf16"), (8, torch.float8_e4m3fn, "fp8"), (4, "nf4", "nf4")):
+        if bits < min(widest, settings.assumed_bits or 64):
             yield Change(
                 f"the frozen weights in {bits} bits",
-                f"{'Cast' if bits > 8 else 'Quantise'} them, or preview that with assume_dtype={dtype}.",
+                f"{'Cast' if bits > 8 else 'Quantise'} them, or preview that with assume_dtype={dtype!r}.",
                 f"Add --assume-dtype {flag}.",
                 {"assume_dtype": dtype},
             )
@@ -139,10 +141,10 @@ def _options(problem: Problem, settings: Settings, failed: Solution) -> Iterator
         yield Change("a LoRA of rank 16 in place of full training", advice, "Add --lora-rank 16.", {"lora_rank": 16})
 
 
-def _sufficient_budgets(failed: Solution) -> dict[torch.device, Budget]:
+def _sufficient_budgets(failed: Solution) -> dict[torch.device, int]:
     """Raise the budgets that the closest layout overruns. That layout then fits, so the best one does."""
     return {
-        load.device: Budget(round_up(max(load.peak, load.budget)))
+        load.device: round_up(max(with_margin(load.peak), load.budget))
         for load in _limited(failed.layout)
         if load.budget is not None
     }

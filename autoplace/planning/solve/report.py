@@ -8,15 +8,16 @@ from autoplace.blocks import is_callable
 from autoplace.device_map import shortest_map
 from autoplace.devices import CPU
 from autoplace.interop import checkpoint_switch
-from autoplace.planning.budgets import RESERVE
+from autoplace.planning.budgets import ABOUT_MARGIN, RESERVE, with_margin
 from autoplace.planning.inventory import Form
 from autoplace.planning.profile.cpu_speed import Work, estimate
+from autoplace.planning.profile.run import Profile
 from autoplace.planning.result.details import Block, CpuEstimate, Details, Place, place_of
 from autoplace.planning.result.verify import parameter_count
 from autoplace.planning.solve.problem import Problem, Solution
 from autoplace.planning.solve.streaming_cost import describe
 from autoplace.sizes import format_size
-from autoplace.text import listed
+from autoplace.text import abridge, listed
 
 
 def report(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Details]:
@@ -63,6 +64,24 @@ def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimat
         return {name: estimate(done) for name, done in work.items() if done.total()}
 
 
+def _assumptions(profile: Profile | None) -> list[str]:
+    if profile is None:
+        return []
+    notes = [
+        f"Attention is counted with the math kernel, whose memory grows with the square of the length: {reason}."
+        for reason in profile.unfused
+    ]
+    if profile.guessed_at:
+        notes.append(
+            f"Values that come from the weights were assumed at {abridge(profile.guessed_at)}. The peak is the largest "
+            "with each check true and false, each mask full and empty, tokens spread over the experts and sent to "
+            "the same ones, and each number 1 and 0."
+            + f" At {profile.untried} of those places only one answer was tried."
+            * bool(profile.untried)
+        )
+    return notes
+
+
 def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]:
     notes = []
     loads = [load for load in solution.layout.loads if load.device != CPU]
@@ -74,8 +93,15 @@ def _notes(problem: Problem, solution: Solution, trained: set[str]) -> list[str]
         notes.append(
             f"Budgets are the free memory less a reserve of {RESERVE:.0%} for the runtime: {listed(reserves)}."
         )
-    if problem.examples and any(load.gradients > 0.02 * load.peak for load in loads):
+    if tight := [str(x.device) for x in loads if not x.reserve and with_margin(x.peak) > (x.budget or 0)]:
+        notes.append(f"The plan nearly fills the budget of {listed(tight)}. Budgets should leave {ABOUT_MARGIN}.")
+    accumulates = solution.inventory.settings.accumulation
+    if problem.examples and not accumulates and any(load.gradients > 0.02 * load.peak for load in loads):
         notes.append("Gradient accumulation can add as much again as the gradients take.")
+    parts = zip(problem.units, solution.demand.residents, strict=True)
+    if untouched := [unit.path for unit, resident in parts if resident.trainable and not resident.gradients]:
+        notes.append(f"The example does not train {abridge(untouched)}, so no gradients are counted there.")
+    notes += solution.inventory.notes + _assumptions(solution.demand.profile)
     for name in sorted(trained):
         model = problem.components[name]
         forms = (solution.inventory.weights[id(weight)].form for weight in model.parameters())

@@ -7,18 +7,11 @@ import torch
 
 from autoplace.devices import CPU
 from autoplace.planning.budgets import Budget
-from autoplace.planning.inventory import denoisers
 from autoplace.planning.result.details import DeviceLoad
-from autoplace.planning.solve.layout import Demand, Layout, lay_out
+from autoplace.planning.solve.demand import Demand
+from autoplace.planning.solve.layout import Layout, lay_out
 
 _MOST_SIZES = 4  # of blocks; leaving the largest out makes the copies in flight smaller
-
-
-def busy_components(demand: Demand) -> set[str]:
-    """Those that run at every step. The others, such as a text encoder, stream first."""
-    names = dict.fromkeys(unit.component for unit in demand.units)
-    trained = {unit.component for unit, each in zip(demand.units, demand.residents, strict=True) if each.trainable}
-    return trained or set(denoisers(names) or names)
 
 
 def lay_out_streaming(
@@ -27,13 +20,13 @@ def lay_out_streaming(
     accelerators = {device: budget for device, budget in budgets.items() if device != CPU}
     if not accelerators:
         return lay_out(demand, budgets, pins)
-    candidates, busy = _candidates(demand), busy_components(demand)
+    candidates, busy = _candidates(demand), demand.busy_components()
     idle = {unit for unit in candidates if demand.units[unit].component not in busy}
     layout = lay_out(demand, accelerators, pins)
     if idle and not layout.fits:
         lighter = demand.without([each.frozen * (unit in idle) for unit, each in enumerate(demand.residents)])
         layout = lay_out(lighter, accelerators, pins)
-    loads, streamed = [], list[int]()
+    loads, streamed, demand = [], list[int](), demand.on(layout.devices)
     for device in (*accelerators, CPU):
         load = demand.load(device, [each == device for each in layout.devices], budgets.get(device, host))
         if device == CPU:

@@ -10,12 +10,12 @@ from autoplace.devices import CPU, accelerators
 from autoplace.planning.profile.cpu_speed import Work
 from autoplace.planning.result.details import Streaming, place_of
 from autoplace.planning.settings import Speeds
-from autoplace.planning.solve.layout import Demand, Layout
-from autoplace.planning.solve.streaming import busy_components
+from autoplace.planning.solve.demand import Demand
+from autoplace.planning.solve.layout import Layout
 
 
 def describe(demand: Demand, layout: Layout, speeds: Speeds | None) -> Streaming:
-    busy, streamed = busy_components(demand), set(layout.streamed)
+    busy, streamed = demand.busy_components(), set(layout.streamed)
     step = [unit for unit in demand.order if demand.units[unit].component in busy]
     uploads = {unit: demand.residents[unit].frozen for unit in step if unit in streamed}
     trains = any(each.trainable for each in demand.residents)

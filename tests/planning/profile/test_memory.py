@@ -1,17 +1,20 @@
 """Predictions against the bytes that simulated devices really hold."""
 
+import copy
 import functools
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autoplace
+from autoplace.attention_rule import Kernels, why_unfused
 from autoplace.testing import simulate
 from benchmarks.planner_training import Job, measured_peaks, train
 from tests import tiny
-from tests.planning.support import ROOMY, document, labelled_tokens, mlp, nbytes, total
+from tests.planning.support import ROOMY, Stack, document, labelled_tokens, mlp, nbytes, total
 
 FP8 = torch.float8_e4m3fn
 LORA = Job("FLUX.2", lora=True, checkpointing=False)
@@ -197,3 +200,76 @@ def test_training_peak_with_quantised_weights(sim, quantise):
     model, inputs = toy("flux2")
     model = LORA.with_adapters(quantise(model.requires_grad_(False)))
     assert_predicts(autoplace.plan(model, ROOMY, example=inputs, train=True), model, inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_is_quadratic_where_torch_takes_the_math_kernel(sim, dtype):
+    model, inputs = tiny.llama().to(dtype), labelled_tokens(1, 256) | {"use_cache": False}
+    with sdpa_kernel(SDPBackend.MATH):
+        plan = autoplace.plan(model, ROOMY, example=inputs, train=True)
+        assert "math kernel" in " ".join(str(plan).split())
+        assert_predicts(plan, copy.deepcopy(model), inputs)
+    fused = autoplace.plan(model.bfloat16(), ROOMY, example=inputs, train=True)
+    assert total(plan, "activations") > 2 * total(fused, "activations")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_heads", "has_mask", "kernels", "is_fused"),
+    [
+        (torch.bfloat16, 2, False, Kernels(True, True, False), True),
+        (torch.float32, 8, True, Kernels(True, True, False), True),
+        (torch.float32, 2, False, Kernels(True, True, True), True),
+        (torch.float32, 2, False, Kernels(True, True, False), False),
+        (torch.bfloat16, 2, True, Kernels(True, True, False), False),
+        (torch.bfloat16, 2, False, Kernels(False, True, False), False),
+        (torch.bfloat16, 8, False, Kernels(False, True, True, fuses_bfloat16=False), False),
+        (torch.float64, 8, False, Kernels(True, True, True), False),
+    ],
+)
+def test_which_attention_is_fused(dtype, key_heads, has_mask, kernels, is_fused):
+    query, key = torch.empty(1, 8, 4, 64), torch.empty(1, key_heads, 4, 64)
+    assert (why_unfused(query, key, dtype, has_mask, kernels) is None) == is_fused
+
+
+def test_accumulation_keeps_the_gradients_beside_the_activations(sim):
+    def accumulate(model, inputs):
+        for _ in range(2):
+            model(**inputs).loss.backward()
+
+    model, inputs = toy("llama")
+    options = {"example": inputs, "train": True, "optimizer": "sgd"}
+    plan = autoplace.plan(model, ROOMY, accumulation=True, **options)
+    assert sum(plan.peak_bytes.values()) > 1.05 * sum(autoplace.plan(model, ROOMY, **options).peak_bytes.values())
+    assert_predicts(plan, model, inputs, accumulate)
+
+
+@pytest.mark.parametrize("example", [None, torch.ones(64, 32)])
+def test_ddp_adds_a_copy_of_the_gradients(example):
+    plain, ddp = (autoplace.plan(mlp(), {0: "1GiB"}, example=example, train=True, ddp=ddp) for ddp in (False, True))
+    assert total(ddp, "peak") - total(plain, "peak") == total(ddp, "gradients") / 2 == nbytes(mlp())
+
+
+@pytest.mark.parametrize("options", [{"ddp": True}, {"train": True, "accumulation": 4}, {"assume_dtype": "nf3"}])
+def test_bad_assumptions_are_refused(options):
+    with pytest.raises(autoplace.PlacementError, match=f"^{[*options][-1]}="):
+        autoplace.plan(mlp(), ROOMY, **options)
+
+
+@pytest.mark.parametrize("stored", ["nf4", "int4", torch.float4_e2m1fn_x2])
+def test_four_bit_weights_count_their_scales(stored):
+    assert total(autoplace.plan(mlp(2, WIDTH), ROOMY, assume_dtype=stored), "weights") == 2 * SQUARE * 4.5 / 8
+
+
+def test_assumed_nf4_is_what_bitsandbytes_stores():
+    options = {"example": torch.ones(4, WIDTH), "train": True, "lora_rank": 2}
+    real = autoplace.plan(BITSANDBYTES[1](mlp(2, WIDTH).bfloat16()), ROOMY, **options)
+    assumed = autoplace.plan(mlp(2, WIDTH), ROOMY, assume_dtype="nf4", **options)
+    assert total(assumed, "weights") == pytest.approx(total(real, "weights"), rel=0.01)
+
+
+def test_a_part_that_the_example_leaves_idle_has_no_gradients_but_a_skipped_block_has():
+    model = Stack(lambda m, x: m.blocks[0](x))
+    model.tower = mlp()
+    plan = autoplace.plan(model, ROOMY, example=torch.ones(2, 32), train=True)
+    assert total(plan, "gradients") == nbytes(model.blocks)
+    assert "does not train tower.0" in str(plan)

@@ -2,7 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import random
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +16,7 @@ from torch import nn
 import autoplace
 from tests import tiny
 from tests.planning.support import ROOMY, labelled_tokens, mlp, total
-from tests.rig import on, same
+from tests.rig import needs_torchscript, on, same
 
 
 class Stateful(nn.Module):
@@ -112,9 +116,9 @@ def test_a_compiled_model_is_planned_without_compiling():
 
 
 class Selects(nn.Linear):
-    def forward(self, x, lengths, by_value=False):
+    def forward(self, x, lengths):
         x = super().forward(x[:, : int(lengths.max())])
-        return x[x > 0] if by_value else x[lengths > 1]
+        return x[lengths > 1]
 
 
 def test_masks_and_lengths_keep_their_values():
@@ -125,9 +129,85 @@ def test_masks_and_lengths_keep_their_values():
     assert activations(1, 10) < activations(10, 10) < activations(10, 100)
 
 
-def test_shapes_that_depend_on_weights_get_a_clear_error():
-    with pytest.raises(autoplace.PlacementError, match=r"needs the values.*without example"):
-        autoplace.plan(Selects(8, 8), ROOMY, example=(torch.ones(2, 4, 8), torch.tensor([4, 4]), True))
+class Remembers(nn.Linear):
+    shared = None
+
+    def __init__(self, remember):
+        super().__init__(8, 8)
+        self.remember, self.helper, self.slotted = remember, types.SimpleNamespace(mean=0.0, calls=0), Slotted()
+
+    def forward(self, x):
+        h = super().forward(x)
+        return h + self.remember(self, h.detach())
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    last: object = None
+
+
+MEMORY, LAST = {}, None
+
+
+def in_a_helper(model, h):
+    model.helper.mean, model.helper.calls = 0.9 * model.helper.mean + h.mean(0), model.helper.calls + 1
+    return model.helper.mean * model.helper.calls
+
+
+def in_a_slot(model, h):
+    model.slotted.last = h if model.slotted.last is None else model.slotted.last
+    return model.slotted.last
+
+
+def in_the_class(model, h):
+    Remembers.shared = h if Remembers.shared is None else Remembers.shared
+    return Remembers.shared
+
+
+def in_a_global(model, h):
+    global LAST
+    LAST = h if LAST is None else LAST
+    return LAST
+
+
+@functools.lru_cache(maxsize=2)
+def large_table():
+    return torch.ones(2048, 2048), "with a label"
+
+
+@pytest.mark.parametrize(
+    "remember",
+    [
+        *(in_a_helper, in_a_slot, in_the_class, in_a_global),
+        lambda model, h: MEMORY.setdefault("first", h),
+        lambda model, h: vars(sys.modules["json"]).setdefault("_kept_by_a_test", h),
+        lambda model, h: large_table()[0][:4, :8],
+    ],
+)
+def test_no_fake_tensor_stays_behind(remember):
+    def forget():
+        global LAST
+        LAST = Remembers.shared = None
+        MEMORY.clear()
+        large_table.cache_clear()
+        vars(sys.modules["json"]).pop("_kept_by_a_test", None)
+
+    model, x = Remembers(remember), torch.randn(4, 8)
+    want = copy.deepcopy(model)(x)
+    forget()
+    autoplace.plan(model, ROOMY, example=x)
+    got = model(x)
+    forget()
+    assert type(got) is torch.Tensor
+    same(got, want)
+
+
+@needs_torchscript
+def test_a_scripted_layer_is_planned_and_keeps_its_weights():
+    model, x = nn.Sequential(torch.jit.script(nn.Linear(8, 8)), nn.Linear(8, 8)), torch.randn(2, 8)
+    want = model(x)
+    assert total(autoplace.plan(model, ROOMY, example=x, train=True), "activations") > 0
+    same(model(x), want)
 
 
 def test_a_wrong_example_gets_the_models_own_error():

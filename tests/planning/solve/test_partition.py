@@ -54,10 +54,26 @@ def test_devices_that_do_not_decide_the_optimum_share_evenly():
     assert list(peaks.values()) == [60, 20, 20, 20]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_narrowing_down_many_units_finds_the_best_cuts(seed, monkeypatch):
+    widths = np.random.default_rng(seed).integers(4, 40, 81).tolist()
+    model = torch.nn.Sequential(*itertools.starmap(torch.nn.Linear, itertools.pairwise(widths)))
+
+    def fullest():
+        plan = autoplace.plan(model, dict.fromkeys(range(3), "1GiB"), example=torch.ones(16, widths[0]), train=True)
+        return max(plan.peak_bytes.values())
+
+    best = fullest()
+    monkeypatch.setattr("autoplace.planning.solve.layout._MOST_EXACT", 10)
+    assert fullest() == best
+
+
 UNITS = st.integers(0, 3)
 ALLOCATIONS = st.builds(
-    lambda nbytes, owner, born, span, readers: Allocation(nbytes, owner, born, born + span, readers - {owner}),
-    *(st.integers(1, 9), UNITS, st.integers(0, 9), st.integers(1, 9), st.sets(UNITS)),
+    lambda nbytes, owner, born, span, readers, source: Allocation(
+        nbytes, owner, born, born + span, readers - {owner}, source
+    ),
+    *(st.integers(1, 9), UNITS, st.integers(0, 9), st.integers(1, 9), st.sets(UNITS), st.integers(-1, 3)),
 )
 
 
@@ -66,7 +82,7 @@ def test_timeline_equals_counting_by_hand(allocations, working, joins):
     peaks, received = Timeline(allocations, list(enumerate(working))).peak_by_prefix(np.array(joins), 3)
     for stage in range(3):
         present = {unit for unit in range(4) if joins[unit] <= stage}
-        held = [x for x in allocations if present & {x.owner, *x.readers}]
+        held = [x for x in allocations if present & {x.owner, *x.readers} and x.copy_of not in present]
         times = [time for time, unit in enumerate(working) if unit in present]
         assert peaks[stage] == max((sum(x.nbytes for x in held if x.born <= t < x.died) for t in times), default=0)
-        assert received[stage] == sum(x.nbytes for x in held if x.owner not in present)
+        assert received[stage] == sum(x.nbytes for x in held if x.owner not in present or x.copy_of >= 0)

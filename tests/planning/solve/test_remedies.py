@@ -44,11 +44,13 @@ def test_the_budgets_that_it_names_do_fit():
         ({"train": True}, {"lora_rank": 16}, "a LoRA of rank 16 in place of full training"),
         ({}, {"assume_dtype": torch.bfloat16}, "the frozen weights in 16 bits"),
         ({}, {"assume_dtype": torch.float8_e4m3fn}, "the frozen weights in 8 bits"),
+        ({}, {"assume_dtype": "nf4"}, "the frozen weights in 4 bits"),
+        ({"assume_dtype": torch.int8}, {"assume_dtype": "nf4"}, "the frozen weights in 4 bits"),
     ],
 )
 def test_it_names_the_smallest_change_that_fits(options, change, advice):
     model = mlp(width=512)
-    assert f"It would fit with {advice}:" in failure(model, just_enough_for(model, **options, **change), **options)
+    assert f"It would fit with {advice}:" in failure(model, just_enough_for(model, **options | change), **options)
 
 
 def test_checkpointing_is_tried_without_being_left_on():
@@ -75,4 +77,5 @@ def test_changes_are_combined_when_no_single_one_fits():
 
 def test_no_change_is_named_that_does_not_fit():
     message = failure(mlp(), {0: 10}, train=True)
-    assert message.splitlines()[2:] == ["It would fit with 64.00 KiB on sim:0."]
+    (advice,) = message.splitlines()[2:]
+    assert advice.startswith("It would fit with 69.57 KiB on sim:0, which includes a margin of 8% of each device")
