@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -211,7 +212,7 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
         return storage
 
     def _copy(self, tensor: Tensor, place: int) -> None:
-        """As in a real call, each tensor is copied once to a device, and densely even if it is an expanded view."""
+        """As in a real call, each tensor is copied once to a device, at its own size and not its storage's."""
         storage = self._storage_of(tensor)
         source = storage.allocation
         if place in (source.owner, HOST) or tensor.layout != torch.strided:
@@ -221,9 +222,8 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
             known[1].readers.add(place)
             return
         # A gradient is sent on as soon as it is made.
-        copy = Allocation(
-            tensor.nbytes, place, source.born if storage.in_backward else self._clock, copy_of=source.owner
-        )
+        nbytes, born = (tensor.nbytes, source.born) if storage.in_backward else (_copied_bytes(tensor), self._clock)
+        copy = Allocation(nbytes, place, born, copy_of=source.owner)
         self._allocations.append(copy)
         may_be_saved = torch.is_grad_enabled() or fake_api.running_node_number() is not None
         watcher = weakref.ref(tensor, None if may_be_saved else lambda _: self._end(copy))
@@ -256,6 +256,12 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
     def _end_turn(self) -> None:
         self._moments.update({time: self._working for level, time in self._highs if level >= 0})
         self._highs = [(-1, 0), (-1, 0)]
+
+
+def _copied_bytes(tensor: Tensor) -> int:
+    """An expanded view stays one, unless it needs a gradient."""
+    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step or tensor.requires_grad)
+    return math.prod(sizes) * tensor.element_size()
 
 
 def _key(tensor: Tensor) -> int:
