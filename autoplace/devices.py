@@ -53,8 +53,9 @@ class DeviceSwitch:
             self.back()
         if device is not None and device.type not in ("cpu", "meta"):
             self.device = device
-            if current_index(device.type) != device.index:
-                guard = torch.get_device_module(device.type).device(device.index)
+            backend = torch.get_device_module(device.type)
+            if hasattr(backend, "current_device") and backend.current_device() != device.index:
+                guard = backend.device(device.index)
                 guard.__enter__()
                 self._guard = guard
 

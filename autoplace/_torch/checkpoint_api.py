@@ -15,7 +15,7 @@ from autoplace._torch import autograd_api
 from autoplace._torch.autograd_api import context_in, outside_custom_function
 from autoplace._torch.support import find
 
-_saved_tensor_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
+saved_tensor_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 _nodes_made = find("torch._C._autograd:_get_sequence_nr")
 _hooks_are_allowed = find("torch._C._autograd:_saved_tensors_hooks_is_enabled")
 _dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
@@ -28,7 +28,7 @@ def region_mark() -> object:
 
     A non-reentrant region installs saved-tensor hooks. A reentrant one is the forward of a new autograd node.
     """
-    return _saved_tensor_hooks(True) if outside_custom_function() else _nodes_made()
+    return saved_tensor_hooks(True) if outside_custom_function() else _nodes_made()
 
 
 class Checkpoint:
@@ -117,7 +117,7 @@ def _packing_hooks() -> list[Any]:
     """All on this thread, innermost first. torch shows only the top of their stack."""
     found = []
     try:
-        while (hooks := _saved_tensor_hooks(True)) is not None:
+        while (hooks := saved_tensor_hooks(True)) is not None:
             torch._C._autograd._pop_saved_tensors_default_hooks()
             found.append(hooks)
     finally:
@@ -128,7 +128,7 @@ def _packing_hooks() -> list[Any]:
 
 def may_hook_saved_tensors() -> bool:
     """Not if a checkpoint or the user has hooks of their own, which ours would hide, nor under `torch.func.grad`."""
-    return _saved_tensor_hooks(True) is None and bool(_hooks_are_allowed())
+    return saved_tensor_hooks(True) is None and bool(_hooks_are_allowed())
 
 
 @contextlib.contextmanager
@@ -146,5 +146,4 @@ def unseen_by_selective_checkpoints() -> Iterator[None]:
             torch._C._push_on_torch_dispatch_stack(mode)
 
 
-def may_be_selective() -> bool:
-    return bool(_dispatch_modes())
+may_be_selective: Callable[[], int] = _dispatch_modes

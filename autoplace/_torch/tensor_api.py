@@ -1,6 +1,7 @@
 """Version counters, views and the parts of tensor subclasses."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,19 @@ def memory_of(tensor: torch.Tensor) -> object:
     """The same for tensors that share memory."""
     while _is_transformed(tensor):
         tensor = _unwrapped(tensor)
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_memory(tensor)
-    return tensor.untyped_storage()._cdata if is_plain else id(view_base(tensor))
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage()._cdata if is_plain and not tensor.is_nested else id(view_base(tensor))
+
+
+def version_reader(*tensors: torch.Tensor) -> Callable[[torch.Tensor], int | None]:
+    """`version`, or for ordinary tensors a faster equivalent."""
+    for tensor in tensors:
+        if _is_transformed(tensor) or tensor.is_inference():
+            return version
+    return _own_version
+
+
+_own_version = operator.attrgetter("_version")
 
 
 def collect_hooks(tensor: torch.Tensor, hooks: dict[int, Any]) -> None:
@@ -81,7 +93,3 @@ def is_untracked_view(tensor: torch.Tensor) -> bool:
     """Made while gradients were off. Asking such a view for its `grad_fn` may raise."""
     autograd = torch._C._autograd
     return tensor._base is not None and autograd._get_creation_meta(tensor) == autograd.CreationMeta.NO_GRAD_MODE
-
-
-def has_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)

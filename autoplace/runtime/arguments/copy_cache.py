@@ -1,5 +1,7 @@
 """Copies each tensor once per call, and carries writes back."""
 
+import contextlib
+
 import torch
 
 from autoplace._torch import checkpoint_api, tensor_api
@@ -10,6 +12,7 @@ from autoplace.runtime.checkpointing.regions import OpenRegions
 from autoplace.runtime.diagnostics import trace, tracing
 from autoplace.runtime.diagnostics.tracing import Reason
 
+_NOTHING = contextlib.nullcontext()
 _Key = tuple[int, torch.device]
 
 
@@ -24,46 +27,41 @@ class CopyCache:
         self.reached_host = False
 
     def fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
-        if not checkpoint_api.may_be_selective():
-            return self._fetch(source, device, reason)
-        with checkpoint_api.unseen_by_selective_checkpoints():
-            return self._fetch(source, device, reason)
-
-    def _fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
         self.requests += 1
         self.reached_host |= device.type == "cpu"
-        cached, replaying = self._copies.get((id(source), device)), self._regions.replaying
-        handed_over = reason.kind in ("input", "output")
+        cached, handed_over = self._copies.get((id(source), device)), reason.kind in ("input", "output")
         follows = (handed_over or torch.is_grad_enabled()) and not torch.is_inference_mode_enabled()
         if (
             cached is None
-            or not cached.holds_value_of(source)
+            or not (cached.is_intact(source) or (cached.lent and tensor_api.version(source) == cached.source_version))
             or (follows and not cached.lent and source.requires_grad != cached.copy.requires_grad)
             or (follows and source.requires_grad and cached.node is None)
         ):
-            copy = replaying.reuse(source, device, follows) if replaying else None
-            if copy is None:
-                copy = transfer.stand_in(source, device, follows and source.requires_grad)
-                if trace.active:
-                    tracing.record(self, reason, source, device)
-            if trace.active:
-                tracing.record_gradient(reason, source, copy)
-            relay_hooks(copy)
-            cached = self._remember(source, copy, (id(source), device), reason)
+            is_counted = checkpoint_api.may_be_selective()
+            with checkpoint_api.unseen_by_selective_checkpoints() if is_counted else _NOTHING:
+                cached = self._copy(source, device, reason, follows)
         if handed_over and type(source) is torch.Tensor and source.__dict__:
             cached.copy.__dict__ = source.__dict__  # the same attributes, whichever of the two is given one
         for region in self._regions.open:
             region.keep(source, cached.copy)
         return cached
 
-    def _remember(self, source: torch.Tensor, copy: torch.Tensor, key: _Key, reason: Reason) -> CachedCopy:
-        copies = self._copies
+    def _copy(self, source: torch.Tensor, device: torch.device, reason: Reason, follows: bool) -> CachedCopy:
+        replaying, copies, key = self._regions.replaying, self._copies, (id(source), device)
+        copy = replaying.reuse(source, device, follows) if replaying else None
+        if copy is None:
+            copy = transfer.stand_in(source, device, follows and source.requires_grad)
+            if trace.active:
+                tracing.record(self, reason, source, device)
+        if trace.active:
+            tracing.record_gradient(reason, source, copy)
         cached = CachedCopy(source, copy, lambda _: copies.pop(key, None))
+        cached.memory, cached.hooks = tensor_api.memory_of(copy), relay_hooks(copy)
         # A `repair()` block may last for hours, and span writes that cannot be seen.
         if reason.state and (cached.source_version is not None or reason.state.options.repair != "never"):
             copies[key] = cached
-            for tensor in (source, copy):
-                self._by_memory.setdefault(tensor_api.memory_of(tensor), set()).add(key)
+            for memory in (tensor_api.memory_of(source), cached.memory):
+                self._by_memory.setdefault(memory, set()).add(key)
             if cached.source_version is None:
                 self.unversioned.add(source.device)
         return cached
@@ -85,7 +83,7 @@ class CopyCache:
         for key in list(self._by_memory.get(memory, ())):
             cached = self._copies.get(key)
             source = None if cached is None else cached.source()
-            if cached is not None and tensor_api.memory_of(cached.copy) == memory:
+            if cached is not None and cached.memory == memory:
                 cached.written_unseen |= unseen or memory in self.bypassed
                 continue
             self._by_memory[memory].discard(key)
@@ -94,7 +92,7 @@ class CopyCache:
 
     def write_back(self, source: torch.Tensor, cached: CachedCopy, reason: Reason) -> None:
         # A write that autograd did not see in the copy must stay unseen in the source, which a graph may have saved.
-        unseen = tensor_api.known_version(cached.copy) == cached.copy_version
+        unseen = tensor_api.version(cached.copy) == cached.copy_version
         tracked = cached.copy.grad_fn is not cached.node
         transfer.overwrite(source.data if unseen else source, cached.copy, tracked)
         if tracked and tensor_api.view_base(source) is source:

@@ -3,7 +3,7 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -16,19 +16,21 @@ Hook = Callable[[Tensor], Tensor | None]
 _IS_COPY = "autoplace copy"
 
 
-def relay_hooks(copy: Tensor) -> None:
+def relay_hooks(copy: Tensor) -> Sized:
+    """Returns the hooks that the copy will get."""
     if copy.grad_fn is None or not tensor_api.has_memory(copy):
-        return
+        return ()
     node: Any = copy.grad_fn
     node.metadata[_IS_COPY] = True
     while node is not None and _IS_COPY in node.metadata:  # its source may be a copy too
         node, index = next((edge for edge in reversed(node.next_functions) if edge[0] is not None), (None, 0))
     if node is None:  # a view that was made without gradients
-        return
+        return ()
     leaf = getattr(node, "variable", None)
     tensor_api.collect_hooks(copy, hooks := _Hooks(copy, leaf))
     if leaf is None:
         node.register_prehook(functools.partial(hooks.before_node, index))
+    return hooks
 
 
 def _is_unwritten(copy: Tensor) -> bool:

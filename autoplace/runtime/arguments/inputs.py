@@ -29,14 +29,15 @@ class Inputs(Mover):
         super().__init__(state, device)
         self.call, self._defer_metadata = call, defer_metadata
         self._tensors: dict[int, _Moved] = {}
+        self._mutable = False
         self._containers: list[tuple[Any, Any, Kind, Items]] = []
 
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        if is_host_scalar(tensor) or (self._defer_metadata and is_host_metadata(tensor)):
+        if (tensor.is_cpu and is_host_scalar(tensor)) or (self._defer_metadata and is_host_metadata(tensor)):
             self.left_behind = True
             return tensor
         if id(tensor) not in self._tensors:
-            reason = Reason("input", self.state, name)
+            reason = tuple.__new__(Reason, ("input", self.state, name))  # skips a call of Python code
             self._tensors[id(tensor)] = tensor, self.call.copies.fetch(tensor, self.device, reason), reason
             self._tensors[id(tensor)][1].lent += 1
         return self._tensors[id(tensor)][1].copy
@@ -44,6 +45,7 @@ class Inputs(Mover):
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
         if (twin := super()._rebuild(value, kind, items, changes)) is not None:
             self._containers.append((value, twin, kind, items | changes))
+            self._mutable |= kind is not TUPLE
         return twin
 
     def release(self) -> None:
@@ -53,18 +55,25 @@ class Inputs(Mover):
 
     def write_back(self, results: Results | None) -> None:
         """`results` takes the values that were put into a container to the caller's device."""
-        written = [entry for entry in self._tensors.values() if entry[1].was_written()]
-        if _went_apart(list(self._tensors.values()), written):
-            _warn_of_parted_aliases(self.state)
-        for source, cached, reason in written:
-            self.call.copies.write_back(source, cached, reason)
+        is_intact = True
+        for source, cached, _ in self._tensors.values():
+            is_intact = is_intact and cached.is_intact(source)
+            if cached.copy.__dict__ and type(source) is torch.Tensor:
+                source.__dict__.update(cached.copy.__dict__)
+        if not is_intact:
+            written = [entry for entry in self._tensors.values() if entry[1].was_written()]
+            if _went_apart(list(self._tensors.values()), written):
+                _warn_of_parted_aliases(self.state)
+            for source, cached, reason in written:
+                self.call.copies.write_back(source, cached, reason)
+        if self._mutable:
+            self._update_containers(results)
+
+    def _update_containers(self, results: Results | None) -> None:
         originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}
         originals |= {id(rebuilt): given for given, rebuilt, _, _ in self._containers}
-        for source, cached, _ in self._tensors.values():
-            if type(source) is torch.Tensor and cached.copy.__dict__:
-                source.__dict__.update(cached.copy.__dict__)
-        for original, twin, kind, before in self._containers:
-            after = before if kind is TUPLE else containers.items_of(twin, kind)
+        for original, twin, kind, before in (each for each in self._containers if each[2] is not TUPLE):
+            after = containers.items_of(twin, kind)
             changed = {key: item for key, item in after.items() if key not in before or before[key] is not item}
             if not changed and len(after) == len(before):
                 continue
@@ -81,10 +90,9 @@ class Inputs(Mover):
 
     def with_originals(self, result: Any) -> Any:
         """What the module returns of its arguments must alias the caller's tensors again."""
-        pairs = {
-            tensor_api.memory_of(cached.copy): (source, cached.copy) for source, cached, _ in self._tensors.values()
-        }
-        if not any(tensor_api.memory_of(tensor) in pairs for tensor in containers.tensors_in(result)):
+        pairs = {cached.memory: (source, cached.copy) for source, cached, _ in self._tensors.values()}
+        tensors = [result] if type(result) is torch.Tensor else containers.tensors_in(result)
+        if pairs.keys().isdisjoint(map(tensor_api.memory_of, tensors)):
             return result
         return _Originals(self.state, pairs).move(result, "")
 
@@ -104,7 +112,7 @@ def _went_apart(moved: list[_Moved], written: list[_Moved]) -> bool:
     if any(tensor_api.version(source) != cached.source_version for source, cached, _ in moved):
         return True
     # On one device, a write to a view takes later gradients past its hooks.
-    if any(tensor_api.has_hooks(cached.copy) and tensor_api.view_base(x) is not x for x, cached, _ in written):
+    if any(cached.hooks and tensor_api.view_base(x) is not x for x, cached, _ in written):
         return True
     sharing = collections.defaultdict(list)
     for source, _, _ in moved if written else ():

@@ -60,10 +60,11 @@ class Mover:
 
     def move_all(self, names: tuple[str, ...], args: tuple[Any, ...], kwargs: Items) -> tuple[tuple[Any, ...], Items]:
         named = [(names[index] if index < len(names) else f"args[{index}]", arg) for index, arg in enumerate(args)]
-        moved = [
-            self._skip(value) if name in self.skip_keys else self.move(value, name)
-            for name, value in (*named, *kwargs.items())
-        ]
+        moved = []
+        for name, value in (*named, *kwargs.items()):
+            if self.kind_of(type(value)) is not ATOM:
+                value = self._skip(value) if name in self.skip_keys else self.move(value, name)
+            moved.append(value)
         return tuple(moved[: len(args)]), dict(zip(kwargs, moved[len(args) :], strict=True))
 
     def move(self, value: Any, name: str, depth: int = 0) -> Any:

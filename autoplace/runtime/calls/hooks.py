@@ -12,7 +12,7 @@ from sys import getrefcount
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.jit import ScriptModule
 
 from autoplace._torch import checkpoint_api, dispatch_api, module_api
@@ -63,7 +63,7 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
             raise PlacementError("This is a copy of an attached module that is gone. Call autoplace.attach on it.")
     call = thread.call
     other_hooks = module_api.has_other_hooks(module)
-    if call is not None and (trust := state.trust).trusted and not other_hooks:
+    if call is not None and ((trust := state.trust).trusted or trust.always_watched) and not other_hooks:
         # Written out in full: on a small model, each further function call here adds a percent to a step.
         attributes, scan, scope = module.__dict__, state.scan, call.scope
         if (
@@ -78,33 +78,41 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
         ):
             if scope.watched:
                 if scope.is_plain and not (scope.on_host or call.copies.unversioned or state.root):
-                    return _call_unwatched(call, state, module, args, kwargs)
+                    return _call_at_home(call, state, module, args, kwargs)
+            elif not trust.trusted:
+                pass
             elif len(args) == 1 and not kwargs and type(args[0]) is Tensor:
                 if args[0].device == home:
                     return module.forward(args[0])
             elif all_at(home, (*args, *kwargs.values())):
                 return module.forward(*args, **kwargs)
-    if is_compiling():  # an export, which is slower to ask about
+    if is_exporting():
         return module_api.call_with_hooks(module, *args, **kwargs)
     function = functools.partial(module_api.call_with_hooks, module) if other_hooks else module.forward
     return enter(state, module, "forward", function, args, kwargs)
 
 
-def _call_unwatched(call: Call, state: ModuleState, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    """A trusted module under watched code on its own device."""
-    outer, lifted = call.scope, dispatch_api.lift_mode(MODE)
+def _call_at_home(call: Call, state: ModuleState, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    """A module under watched code on its own device."""
+    outer, trust, lifted = call.scope, state.trust, dispatch_api.lift_mode(MODE)
     try:
         home: Any = outer.home
-        if not all_at(home, (*args, *kwargs.values()) if kwargs else args):
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+            is_ready = args[0].device == home
+        else:
+            is_ready = all_at(home, (*args, *kwargs.values()))
+        if not is_ready or not (trust.trusted or (lifted and not outer.wants_results_home)):
             return enter(state, module, "forward", module.forward, args, kwargs)
-        call.scope = Scope(state, home, False, state.trust.is_library)
+        call.scope = Scope(state, home, not trust.trusted, trust.is_library)
+        if not trust.trusted:
+            dispatch_api.push_mode(MODE)
         return module.forward(*args, **kwargs)
     finally:
-        if call.scope is not outer and call.scope.watched:
-            dispatch_api.lift_mode(MODE)
-        call.scope = outer
-        if lifted:
+        is_on, call.scope = call.scope is not outer and call.scope.watched, outer
+        if lifted and not is_on:
             dispatch_api.push_mode(MODE)
+        elif is_on and not lifted:
+            dispatch_api.lift_mode(MODE)
 
 
 def call_compiled(state: ModuleState, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

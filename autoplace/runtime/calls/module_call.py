@@ -19,7 +19,7 @@ from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.host_autocast import accelerator_dtype
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.repair.mode import MODE
-from autoplace.runtime.undo import unwind
+from autoplace.runtime.undo import enter, unwind
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -99,8 +99,9 @@ def run(
             call.at_operands.back()
         for region in call.regions.open:
             region.note_module_call()
+        current = home
         if not scan.devices:
-            _make_current(call, caller_device(state, method, args, kwargs))
+            current = caller_device(state, method, args, kwargs)
         elif home is not None:
             call.latest_home = home
             for region in call.regions.open:
@@ -111,20 +112,26 @@ def run(
                 args, kwargs = inputs.move_all(state.parameter_names(method)[0], args, kwargs)
                 if inputs.left_behind and may_watch:
                     call.scope = call.scope.but_watched()
-            _make_current(call, home)
+        if current is not None and current.index is not None:
+            call.undo.append((switch := DeviceSwitch()).back)
+            switch.to(current)
         if CPU in scan.devices or outer.mirrors_autocast:
             _mirror_autocast(call, state)
         scope = call.scope
         if call.copies.unversioned and not scope.watched and (home is None or home in call.copies.unversioned):
             call.copies.forget_unversioned(home)
-        if (block := scan.block) is None or block.parked:
-            result = _invoke(call, function, args, kwargs)
-        else:
+        if (block := scan.block) is not None and not block.parked:
             call.will_stream(block.schedule)
-            with block.on_device():
-                result = _invoke(call, function, args, kwargs)
-                if scan.hides_weight:
-                    block.lend_to_graph(module, result)
+            enter(block.on_device(), call.undo)
+        try:
+            if scope.watched:
+                dispatch_api.push_mode(MODE)
+            result = function(*args, **kwargs)
+        finally:
+            if call.scope.watched:
+                dispatch_api.lift_mode(MODE)
+        if block is not None and scan.hides_weight:
+            block.lend_to_graph(module, result)
         if scope.watched and method == "forward":
             if home is not None and not _stays_at(home, result):
                 trust.revoke()
@@ -145,8 +152,9 @@ def run(
         call.scope = outer
         if call.at_operands.device is not None:
             call.at_operands.back()
-        if len(call.undo) > depth:
-            unwind(call.undo, depth)
+        while len(call.undo) > depth:
+            call.undo[-1]()
+            call.undo.pop()
 
 
 class Step(functools.partial[Any]):
@@ -156,20 +164,10 @@ class Step(functools.partial[Any]):
         return super().__call__()
 
 
-def _make_current(call: Call, device: torch.device | None) -> None:
-    if device is not None and device.index is not None:
-        current = DeviceSwitch()
-        call.undo.append(current.back)
-        current.to(device)
-
-
 def _mirror_autocast(call: Call, state: ModuleState) -> None:
     scope, dtype = call.scope, accelerator_dtype()
     if dtype is not None and not scope.mirrors_autocast and scope.home == CPU:
-        mirror = torch.autocast("cpu", dtype)
-        leave = functools.partial(mirror.__exit__, None, None, None)
-        mirror.__enter__()
-        call.undo.append(leave)
+        enter(torch.autocast("cpu", dtype), call.undo)
     elif not scope.mirrors_autocast:
         return
     watched = scope.watched or (scope.home == CPU and not state.scan.unwatchable)
@@ -188,16 +186,6 @@ def _watched_from_now_on(scope: Scope) -> Scope:
     if state is None or state.scan.unwatchable or state.options.repair == "never" or dispatch_api.mode_count():
         return scope
     return scope.but_watched() if state.scan.holds_user_code else scope
-
-
-def _invoke(call: Call, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    try:
-        if call.scope.watched:
-            dispatch_api.push_mode(MODE)
-        return function(*args, **kwargs)
-    finally:
-        if call.scope.watched:
-            dispatch_api.lift_mode(MODE)
 
 
 def _may_read_metadata(state: ModuleState, args: Args, kwargs: Kwargs) -> bool:

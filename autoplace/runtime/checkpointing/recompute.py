@@ -22,7 +22,7 @@ from autoplace.runtime.call_state import Call, Scope, thread
 from autoplace.runtime.checkpointing import turns
 from autoplace.runtime.checkpointing.regions import Region
 from autoplace.runtime.diagnostics import frames
-from autoplace.runtime.undo import Undo, unwind
+from autoplace.runtime.undo import Undo, enter, unwind
 
 
 def require_support() -> None:
@@ -141,16 +141,10 @@ class Recomputation:
         current.to(scope.home)
         thread.call = call
         if self._autocast and (accelerator := torch.accelerator.current_accelerator()):
-            _enter(torch.autocast(accelerator.type, self._autocast), undo)
+            enter(torch.autocast(accelerator.type, self._autocast), undo)
         if (block := scope.state and scope.state.scan.block) and not block.parked and self.region.recomputes:
             call.will_stream(block.schedule)
-            _enter(block.on_device(), undo)
+            enter(block.on_device(), undo)
         undo.append(functools.partial(dispatch_api.lift_mode, self._mode))
         if scope.watched:
             dispatch_api.push_mode(self._mode)
-
-
-def _enter(context: Any, undo: Undo) -> None:
-    leave = functools.partial(context.__exit__, None, None, None)
-    context.__enter__()
-    undo.append(leave)

@@ -50,7 +50,7 @@ class Region:
         view = _view(source)
         cached = self._kept.get((view, device))
         original = None if cached is None else cached.source()
-        if cached is None or original is None or _view(original) != view or not cached.holds_value_of(source):
+        if cached is None or original is None or _view(original) != view or not cached.is_intact(source):
             return None
         with torch.enable_grad() if tracked and not torch.is_grad_enabled() else contextlib.nullcontext():
             return _Reuse.apply(source, cached.copy.detach)  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ class Trust:
 
     __slots__ = (
         *("_behaviour", "_may_be_closed", "_options", "_scan"),
-        *("closed", "forward", "is_library", "needed_repair", "training", "trusted"),
+        *("always_watched", "closed", "forward", "is_library", "needed_repair", "training", "trusted"),
     )
 
     def __init__(self, scan: ModuleScan, options: Options) -> None:
@@ -25,7 +25,7 @@ class Trust:
         self.forward: object = None
         self.training: object = None
         self.closed: Closed | None = None  # why the user's own code is trusted
-        self.is_library = self.trusted = self.needed_repair = self._may_be_closed = False
+        self.is_library = self.trusted = self.needed_repair = self._may_be_closed = self.always_watched = False
 
     def should_watch(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         behaviour = module_api.behaviour(module)
@@ -33,6 +33,7 @@ class Trust:
             self._behaviour, self.forward, self.training = behaviour, vars(module).get("forward"), module.training
             self.is_library = self._runs_library_code(module)
             self.trusted, self.needed_repair, self.closed = self._is_exempt(), False, None
+            self.always_watched = False
             # A replaced `forward` is not the class's, unless it is our own wrapper around that.
             is_plain = self.forward is None or getattr(self.forward, "autoplace_replaces_nothing", False) is True
             has_hooks = module_api.other_forward_hooks(module)
@@ -40,13 +41,16 @@ class Trust:
         return not self.trusted or (self.closed is not None and not self.closed.holds(module, args, kwargs))
 
     def note_clean_run(self, module: nn.Module) -> None:
-        if self.trusted or self.needed_repair or len(self._scan.devices) > 1 or self._options.repair != "auto":
+        # torch.jit.trace runs twice, and compares the source lines.
+        if self.trusted or self.always_watched or len(self._scan.devices) > 1 or module_api.jit_trace():
             return
-        if module_api.jit_trace():  # it runs twice, and compares the source lines
+        if self.needed_repair or self._options.repair != "auto":
+            self.always_watched = True
             return
         if not self.is_library and self._may_be_closed:
             self.closed, self._may_be_closed = closed_forward(module), False
         self.trusted = self.is_library or self.closed is not None
+        self.always_watched = not self.trusted
 
     def revoke(self) -> None:
         self.trusted, self.needed_repair = self._is_exempt(), True

@@ -10,7 +10,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from autoplace._torch import autograd_api, dispatch_api, proofs
-from autoplace._torch.checkpoint_api import region_mark
+from autoplace._torch.autograd_api import outside_custom_function
+from autoplace._torch.checkpoint_api import region_mark, saved_tensor_hooks
 from autoplace.components import suspension
 from autoplace.devices import CPU
 from autoplace.runtime import transfer
@@ -41,12 +42,20 @@ class _RepairMode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         rule, scope, regions = rule_for(func), call.scope, call.regions
         # Written out in full: this is all that most operators need, and it runs for each of them.
-        if scope.is_plain and not rule.special and not trace.active and region_mark() == regions.mark:
-            home = scope.home
+        is_unmarked = regions.mark is None and outside_custom_function() and saved_tensor_hooks(True) is None
+        if scope.is_plain and not rule.special and not trace.active and (is_unmarked or region_mark() == regions.mark):
+            first = None
             for value in (*args, *kwargs.values()) if kwargs else args:
                 if type(value) in _NUMBERS:
                     continue
-                if not (value.device == home if isinstance(value, _Tensor) else _is_at(home, value)):
+                if not isinstance(value, _Tensor):
+                    if not _is_at(scope.home, value) or (
+                        isinstance(value, (tuple, list)) and first is not None and first.device != scope.home
+                    ):
+                        break
+                elif first is None and args and value is args[0] and not regions.open:
+                    first = value  # alone, it can meet nothing
+                elif value.device != scope.home or (first is not None and first.device != scope.home):
                     break
             else:
                 looks = (kwargs or rule.writes) and (call.copies.unversioned or call.copies.bypassed)
