@@ -22,7 +22,8 @@ def provide(me: Placement, request: Request | None, need: Need, may_move: bool) 
     me.trained |= need.trains and any(weight.requires_grad for weight in weights)
     assumed = "adamw" if me.model.training else "sgd"
     optimizer = optimizers.as_planned(found[0], weights) if found else assumed
-    rehearsal = Rehearsal(me.model, request, need.trains, optimizer, first)
+    settings = {"train": need.trains, "accumulation": need.accumulates, "ddp": need.trains and me.replicated}
+    rehearsal = Rehearsal(me.model, request, first, optimizer=optimizer, **settings)
     extra = max(rehearsal.peak - room.size_of(weights), 1)
     if not may_move:
         _beside_a_graph(me, need, extra)
@@ -32,7 +33,7 @@ def provide(me: Placement, request: Request | None, need: Need, may_move: bool) 
         except DoesNotFitError as error:
             if found or optimizer == "sgd" or not need.trains:
                 raise _refusal(me, error) from None
-            rehearsal = Rehearsal(me.model, request, need.trains, "sgd", first)  # there may never be an optimizer
+            rehearsal = Rehearsal(me.model, request, first, optimizer="sgd", **settings)  # there may never be one
             try:
                 layout = _choose(me, rehearsal, need, extra)
             except DoesNotFitError as second:
@@ -54,8 +55,8 @@ def _refusal(me: Placement, error: DoesNotFitError) -> DoesNotFitError:
 def _spare(me: Placement, need: Need) -> Amounts:
     """What the present layout leaves for a call, on each device that it uses."""
     rooms, resident = sharing.rooms(me, need.trains), me.held(with_training=False)
-    in_flight = 2 * max((size for path, size in me.streamable().items() if path in me.layout.streamed), default=0)
-    return {device: rooms[device] - resident[device] - in_flight for device in set(me.layout.device_map.values())}
+    in_flight = me.in_flight()
+    return {x: rooms[x] - resident[x] - in_flight[x] for x in set(me.layout.device_map.values())}
 
 
 def _suffices(me: Placement, need: Need, extra: int) -> bool:
@@ -68,8 +69,8 @@ def _suffices(me: Placement, need: Need, extra: int) -> bool:
 
 
 def _claim(me: Placement, extra: int) -> None:
-    resident, peak = me.held(with_training=False), me.layout.peak
-    me.layout = me.layout._replace(peak={device: max(peak[device], resident[device] + extra) for device in peak})
+    resident, in_flight, peak = me.held(with_training=False), me.in_flight(), me.layout.peak
+    me.layout = me.layout._replace(peak={x: max(peak[x], resident[x] + in_flight[x] + extra) for x in peak})
 
 
 def _beside_a_graph(me: Placement, need: Need, extra: int) -> None:
@@ -86,7 +87,8 @@ def _growth(me: Placement, need: Need, extra: int) -> float:
 
 
 def _choose(me: Placement, rehearsal: Rehearsal, need: Need, extra: int) -> Layout:
-    earlier, collected = me.headroom() if not me.parked else dict.fromkeys(me.devices, 0), False
+    in_flight, collected = me.in_flight(), False
+    earlier = {x: 0 if me.parked else max(nbytes - in_flight[x], 0) for x, nbytes in me.headroom().items()}
     while True:
         rooms, claims = sharing.rooms(me, need.trains), sharing.reserved(me, sharing.others(me))
         claims = {device: max(claims[device], earlier[device]) for device in me.devices}

@@ -1,5 +1,6 @@
 """An `"auto"` model: what happens before its calls, and when a script moves it."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from autoplace.auto.placement import Placement, Settings
 from autoplace.blocks import find_blocks
 from autoplace.components import ancestors, suspension
 from autoplace.containers import tensors_in
-from autoplace.devices import is_accelerator
+from autoplace.devices import current_index, is_accelerator
 from autoplace.interop import hooks as library_hooks
 from autoplace.runtime import attach as runtime
 from autoplace.runtime import conversion, optimizer_state, weights
@@ -27,6 +28,7 @@ from autoplace.runtime.repair import everywhere
 from autoplace.runtime.streaming.block import own_modules
 
 _SETTINGS = "_autoplace_auto"  # on the model, so that a copy of it becomes an "auto" model too
+_EAGER = "_autoplace_eager"  # one graph can neither plan, stream nor repair
 
 observers: list[Callable[["AutoModel", bool], None]] = []  # told of each call, and of each move with True
 _owners: weakref.WeakKeyDictionary[nn.Module, "AutoModel"] = weakref.WeakKeyDictionary()
@@ -67,6 +69,8 @@ def release(module: nn.Module, inside: bool) -> None:
     for each in own_modules(module) if inside else [module]:
         if (me := owner_of(each)) and me.reference() is each:
             me.dismiss()
+            for part in own_modules(each):
+                vars(part).pop(_EAGER, None)
         vars(each).pop(_SETTINGS, None)
     if not ((state := state_of(module)) and state.options.everywhere):
         everywhere.stop(module)
@@ -139,7 +143,7 @@ class AutoModel(Placement):
         request = needs.at_its_largest(request)
         need, is_block = needs.need_of(request, modules, bool(self.graphs)), request.module in self._blocks
         if is_block:
-            need = needs.Need(need.trains, (), ())
+            need = needs.Need(need.trains, (), (), need.accumulates)
         if self._checked_at != Placement.moves or (self.layout.streamed and self.calls.bit_count() == 1):
             self._review()
         if not any(each.covers(need) for each in self.needs):
@@ -229,6 +233,9 @@ class AutoModel(Placement):
         for module in {modules[path] for path in paths | {""}}:
             _owners[module] = self
             is_block = module in self._blocks
+            vars(module).pop(_EAGER, None)
+            if not is_block and not self.is_whole:
+                vars(module)[_EAGER] = True
             if not (is_block and self.is_whole) and not isinstance(module, torch.jit.ScriptModule):
                 for name in (module_api.CALL, *(() if is_block else _entries_of(module, self.settings.methods))):
                     PlansFirst.install_once(module, name)
@@ -250,6 +257,12 @@ def _weights_of(reference: weakref.ref[nn.Module]) -> optimizer_state.Weights:
     return lambda: [] if (model := reference()) is None or (me := owner_of(model)) is None else me.weights()
 
 
+def _keeping_current_device(kind: str) -> contextlib.AbstractContextManager[Any]:
+    """A script for one GPU writes "cuda", which must mean the same after a call as before."""
+    guard = getattr(torch.get_device_module(kind), "device", None)
+    return contextlib.nullcontext() if guard is None else guard(current_index(kind))
+
+
 def _slack(device: torch.device) -> int:
     """What a script keeps from step to step, such as its batch, is part of the planned peak but is not ours."""
     return room.capacity(device) // 25
@@ -268,9 +281,14 @@ class _Graph:
 
 class PlansFirst(BeforeCall):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or suspension.active:
-            return self._original()(*args, **kwargs)
-        me = owner_of(self._module)
+        if not is_compiling():
+            return self._plan_and_call(args, kwargs)
+        if _EAGER in vars(self._module):
+            return torch.compiler.disable(self._plan_and_call)(args, kwargs)
+        return self._original()(*args, **kwargs)
+
+    def _plan_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        me = None if suspension.active else owner_of(self._module)
         if me is None or me.running or autograd_api.backward_pass() != -1:
             return self._original()(*args, **kwargs)
         me.prepare(Request(self._module, self._name, args, kwargs))
@@ -278,7 +296,8 @@ class PlansFirst(BeforeCall):
             observer(me, False)
         try:
             me.running += 1
-            result = self._onward()(*args, **kwargs)
+            with contextlib.nullcontext() if me.is_whole else _keeping_current_device(me.devices[0].type):
+                result = self._onward()(*args, **kwargs)
         finally:
             me.running -= 1
         if torch.is_grad_enabled():

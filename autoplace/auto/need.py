@@ -22,10 +22,12 @@ class Need(NamedTuple):
     trains: bool
     kind: tuple[object, ...]
     sizes: tuple[float, ...]  # of the input tensors
+    accumulates: bool = False  # gradients are there already
 
     def covers(self, other: "Need") -> bool:
         same_kind = (self.trains, self.kind, len(self.sizes)) == (other.trains, other.kind, len(other.sizes))
-        return same_kind and all(mine >= theirs for mine, theirs in zip(self.sizes, other.sizes, strict=True))
+        sizes = zip((self.accumulates, *self.sizes), (other.accumulates, *other.sizes), strict=True)
+        return same_kind and all(mine >= theirs for mine, theirs in sizes)
 
     def grown(self, factor: float) -> "Need":
         return self._replace(sizes=tuple(size * factor for size in self.sizes))
@@ -52,9 +54,10 @@ def need_of(request: Request, modules: list[nn.Module], overlaps: bool) -> Need:
     with mode_stack.without_modes():  # it runs at every call
         inputs = [leaf for leaf in leaves((request.args, request.kwargs)) if isinstance(leaf, torch.Tensor)]
         weights = [weight for module in modules for weight in module_api.stores(module)[0].values()]
-        trainable = sum(weight.requires_grad for weight in weights if weight is not None)
+        learning = [weight for weight in weights if weight is not None and weight.requires_grad]
+        trainable, accumulates = len(learning), any(weight.grad is not None for weight in learning if weight.is_leaf)
         trains = bool(modules) and (trainable > 0 or any(tensor.requires_grad for tensor in inputs))
         sizes = tuple(tensor.numel() for tensor in inputs)
     checkpointed = sum(vars(module).get("gradient_checkpointing") is True for module in modules)
     training = (trainable, checkpointed, request.module.training, overlaps) if trains else ()
-    return Need(trains, (id(request.module), request.method, *training), sizes)
+    return Need(trains, (id(request.module), request.method, *training), sizes, accumulates)

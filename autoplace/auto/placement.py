@@ -20,6 +20,7 @@ from autoplace.interop.quantised import adapter_tensors
 from autoplace.runtime import attach as runtime
 from autoplace.runtime import optimizer_state, weights
 from autoplace.runtime.options import Options
+from autoplace.runtime.streaming.setup import blocks_of
 
 
 class Settings(NamedTuple):
@@ -76,6 +77,14 @@ class Placement(abc.ABC):
         """What its calls take, beyond what it holds between them."""
         held = self.held()
         return {device: max(self.layout.peak.get(device, 0) - held[device], 0) for device in self.devices}
+
+    def in_flight(self) -> Amounts:
+        """The part of the headroom that is for two streamed blocks."""
+        largest = dict.fromkeys(self.devices, 0)
+        for block in blocks_of(self.model):
+            if block.device in largest:
+                largest[block.device] = max(largest[block.device], 2 * sum(x.nbytes for x in block.sources()))
+        return largest
 
     def streamable(self, everything: bool = False) -> dict[str, int]:
         """The bytes of each block, by name. `everything` adds the layers outside the blocks."""

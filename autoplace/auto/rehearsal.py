@@ -33,14 +33,11 @@ class Layout(NamedTuple):
 
 
 class Rehearsal:
-    def __init__(
-        self, model: nn.Module, request: Request | None, trains: bool, optimizer: str | float, device: torch.device
-    ) -> None:
-        """Without a request, or if its run fails, activations are left to the margin."""
-        self._model, self._request, self._trains, self._device = model, request, trains, device
-        self.optimizer = optimizer
+    def __init__(self, model: nn.Module, request: Request | None, device: torch.device, **settings: Any) -> None:
+        """`settings` are those of `plan`. Without a request, or if its run fails, activations get a margin."""
+        self._model, self._request, self._device, self._settings = model, request, device, settings
         self._autocast = _autocast_for(request.module if request else model, device.type)
-        self.obstacle = None if request else "its blocks are called one by one"
+        self.obstacle = None if request else "it saw only the call of one block"
         try:
             self.peak = self._peak_on_one_device()
         except Exception as error:
@@ -74,9 +71,7 @@ class Rehearsal:
         def run() -> Plan:
             autocast = torch.autocast("cpu", self._autocast, enabled=self._autocast is not None)
             with autocast, self._as_called() as example:
-                return plan(
-                    self._model, budgets, example=example, train=self._trains, optimizer=self.optimizer, **options
-                )
+                return plan(self._model, budgets, example=example, **self._settings, **options)
 
         # A new thread is outside the caller's checkpoint, modes and inference mode.
         with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as pool:
@@ -99,7 +94,7 @@ class Rehearsal:
             return getattr(request.module, request.method)(*args, **kwargs)
 
         with adapters.as_parts(adapters.find(model)), contextlib.ExitStack() as undo:
-            if self._trains and not any(weight.requires_grad for weight in model.parameters()):
+            if self._settings["train"] and not any(weight.requires_grad for weight in model.parameters()):
                 # Only its inputs learn, and the planner wants a parameter that does.
                 model.register_parameter(_ANCHOR, nn.Parameter(torch.zeros(1, device="cpu")))
                 undo.callback(delattr, model, _ANCHOR)

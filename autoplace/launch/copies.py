@@ -47,4 +47,4 @@ class Sampler:
             (format_size(size), f"{source} to {to}", what) for (what, source, to), size in totals.most_common(_ROWS)
         ]
         lines = [f"  {line}" for line in text.table(rows, "><<")]
-        return "\n".join([f"copied most, in the {self._calls} calls that followed a placement:", *lines])
+        return "\n".join([f"copied most, in the calls that followed a placement ({self._calls}):", *lines])

@@ -71,6 +71,17 @@ def test_a_larger_batch_plans_again_and_optimizer_state_follows(plans):
     assert len(plans) == 2 and places(model) == {"sim:0", "sim:1"}
 
 
+def test_gradients_that_accumulate_are_planned_for():
+    sim = devices_of(3.3, 3.3)
+    model = autoplace.attach(Net(), "auto")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(batch(100)).sum().backward()
+    assert places(model) == {"sim:0"}
+    model(batch(100)).sum().backward()
+    optimizer.step()
+    assert places(model) == {"sim:0", "sim:1"} and all(sim.used_bytes.values())
+
+
 def test_weights_that_moved_while_sampling_still_train():
     devices_of(2.8, 2.8)
     reference = Net()

@@ -101,7 +101,17 @@ def test_a_script_for_one_large_device(script, shares):
         same(torch.utils._pytree.tree_map(torch.Tensor.cpu, run(0)), want, atol=1e-4)
     with pytest.raises(torch.OutOfMemoryError):
         run(0)
-    assert dispatch_api.mode_count() == 0
+    assert dispatch_api.mode_count() == 0 and torch.accelerator.current_device_index() == 0
+
+
+@pytest.mark.parametrize(("shares", "whole_graph"), [((3,), True), ((0.8,), False)])
+def test_a_compiled_model_stays_compiled_if_it_fits(shares, whole_graph):
+    devices_of(*shares)
+    (model, reference), graphs = twins(), []
+    with launched({}):
+        compiled = torch.compile(model.to(0), fullgraph=whole_graph, backend=lambda x, _: graphs.append(x) or x)
+        same(train(compiled), train(reference, "cpu"))
+    assert len(graphs) == whole_graph
 
 
 def test_a_script_that_fits_makes_the_same_copies_and_gets_no_mode(capsys):
