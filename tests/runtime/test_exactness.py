@@ -115,6 +115,15 @@ PROGRAMS = {
 }
 
 
+def test_a_write_through_data_to_what_backward_may_need_warns(rig):
+    attached = placed(with_child(writes_through_data, project), split(rig))
+    with pytest.warns(UserWarning, match="through .data"):
+        attached(rows())
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        attached(rows())
+
+
+@pytest.mark.filterwarnings("ignore:A tensor is written through")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_one_device_result(rig, name):
     check(with_child(*PROGRAMS[name]), split(rig), rows(), device=rig.a)

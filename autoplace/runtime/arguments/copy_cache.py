@@ -9,9 +9,13 @@ from autoplace.runtime import transfer
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.checkpointing.regions import OpenRegions
-from autoplace.runtime.diagnostics import trace, tracing
+from autoplace.runtime.diagnostics import frames, trace, tracing
 from autoplace.runtime.diagnostics.tracing import Reason
 
+_WRITTEN_AFTER_SAVING = (
+    "A tensor is written through .data after it was copied to another device. Backward reads the copy's earlier "
+    "values, so gradients may differ from one device. Write to a clone, or without .data."
+)
 _NOTHING = contextlib.nullcontext()
 _Key = tuple[int, torch.device]
 
@@ -23,8 +27,9 @@ class CopyCache:
         self._by_memory: dict[object, set[_Key]] = {}  # that of each source and each copy
         self.unversioned: set[torch.device] = set()  # the devices of sources that have no version counter
         self.bypassed: set[object] = set()  # memory that has been reached through `.data`
+        self._in_a_graph: set[object] = set()  # memory whose copy autograd may have saved
         self.requests = 0
-        self.reached_host = False
+        self.reached_host = self._warned = False
 
     def fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
         self.requests += 1
@@ -62,6 +67,8 @@ class CopyCache:
             copies[key] = cached
             for memory in (tensor_api.memory_of(source), cached.memory):
                 self._by_memory.setdefault(memory, set()).add(key)
+            if torch.is_grad_enabled() or self._regions.open:
+                self._in_a_graph.add(tensor_api.memory_of(source))
             if cached.source_version is None:
                 self.unversioned.add(source.device)
         return cached
@@ -80,6 +87,9 @@ class CopyCache:
     def note_write(self, tensor: torch.Tensor, unseen: bool = False) -> None:
         """Account for a write that a version counter may not show."""
         memory = tensor_api.memory_of(tensor)
+        if memory in self.bypassed and memory in self._in_a_graph and not self._warned:
+            self._warned = True
+            frames.warn(_WRITTEN_AFTER_SAVING)
         for key in list(self._by_memory.get(memory, ())):
             cached = self._copies.get(key)
             source = None if cached is None else cached.source()
@@ -97,6 +107,8 @@ class CopyCache:
         transfer.overwrite(source.data if unseen else source, cached.copy, tracked)
         if tracked and tensor_api.view_base(source) is source:
             relay_hooks(source)  # it is now a copy of its copy
+        if cached.memory in self.bypassed:
+            self.note_bypass(source)
         if unseen or self.unversioned or self.bypassed:
             self.note_write(source, unseen)
         if trace.active:
