@@ -22,6 +22,8 @@ def guesses(model: Any, sizes: Sizes, train: bool, as_encoder: bool) -> Iterator
     decoder = {}
     if "decoder_input_ids" in names:
         decoder = {"labels" if train and "labels" in names else "decoder_input_ids": _ids(model, sizes)}
+        if not hasattr(model.config, "decoder_start_token_id"):  # without it, labels cannot be shifted into inputs
+            decoder["decoder_input_ids"] = _ids(model, sizes)
     media = [
         {name: tensor}
         for name in sorted(set(names) & {*_PICTURES, *_SOUNDS}, key=lambda name: (name != main, name))
