@@ -41,7 +41,7 @@ def first_snippet():
 
 @nox.session
 def example(session):
-    """Train a LoRA on a FLUX.2 that is split over two devices."""
+    """Train a LoRA on a toy FLUX.2."""
     session.install(*PINNED, "--editable", ".[examples]")
     session.run("python", "examples/flux2_lora.py", *session.posargs)
 
@@ -115,9 +115,11 @@ def lint(session):
 
 @nox.session
 def benchmarks(session):
-    """Measure against the targets: `overhead` or `planner` with their arguments, or both."""
+    """Measure against the targets: one module of `benchmarks/` with its arguments, or the quick ones."""
     session.install(*PINNED, "--editable", ".[test]")
-    for name, *arguments in [session.posargs] if session.posargs else [["planner"], ["overhead"]]:
+    for name, *arguments in (
+        [session.posargs] if session.posargs else [["planner"], ["overhead"], ["streaming"], ["launcher"]]
+    ):
         session.run("python", "-m", f"benchmarks.{name}", *arguments)
 
 

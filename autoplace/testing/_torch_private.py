@@ -120,6 +120,7 @@ def serve_torch_accelerator(backend: ModuleType) -> None:
         "synchronizeDevice": backend.synchronize,
         "isAllocatorInitialized": lambda: True,
         "emptyCache": backend.empty_cache,
+        "emptyHostCache": lambda: None,
         "getDeviceStats": backend.memory_stats,
         "getMemoryInfo": backend.mem_get_info,
         "resetPeakStats": backend.reset_peak_memory_stats,

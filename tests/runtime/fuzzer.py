@@ -62,7 +62,10 @@ CALLS = {
     **{name: lambda child, x, y, run=run: run(child, x, y) for name, run in CHECKPOINTS.items()},
     "vmap": lambda child, x, y: torch.vmap(child, in_dims=(0, None))(torch.stack([x, x / 2]), y).mean(0),
     "jvp": lambda child, x, y: torch.func.jvp(lambda x: child(x, y), (x.clone(),), (torch.ones_like(x),))[1],
-    "grad": lambda child, x, y: torch.func.grad(lambda x: child(x, y).sum())(x),
+    # torch promises no strides for a gradient, and they decide whether `contiguous` copies.
+    "grad": lambda child, x, y: torch.func.grad(lambda x: child(x, y).sum())(x).clone(
+        memory_format=torch.contiguous_format
+    ),
 }
 TRANSFORMS = ("vmap", "jvp", "grad")
 

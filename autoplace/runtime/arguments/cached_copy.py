@@ -11,7 +11,7 @@ from autoplace._torch import tensor_api
 class CachedCopy:
     __slots__ = (
         *("_version", "copy", "copy_version", "hooks", "lent", "memory", "node"),
-        *("source", "source_version", "written_unseen"),
+        *("source", "source_memory", "source_version", "written_unseen"),
     )
 
     def __init__(self, source: torch.Tensor, copy: torch.Tensor, forget: Callable[[object], object] | None) -> None:
@@ -21,6 +21,7 @@ class CachedCopy:
         self.written_unseen = False
         self.lent = 0  # to so many running modules, which may have written to it
         self.memory: object = None
+        self.source_memory: object = None
         self.hooks: Sized = ()
 
     def was_written(self) -> bool:

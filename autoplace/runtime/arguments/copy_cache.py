@@ -45,6 +45,8 @@ class CopyCache:
             is_counted = checkpoint_api.may_be_selective()
             with checkpoint_api.unseen_by_selective_checkpoints() if is_counted else _NOTHING:
                 cached = self._copy(source, device, reason, follows)
+        if reason.state and (torch.is_grad_enabled() or self._regions.open):
+            self._in_a_graph.add(cached.source_memory)
         if handed_over and type(source) is torch.Tensor and source.__dict__:
             cached.copy.__dict__ = source.__dict__  # the same attributes, whichever of the two is given one
         for region in self._regions.open:
@@ -61,14 +63,13 @@ class CopyCache:
         if trace.active:
             tracing.record_gradient(reason, source, copy)
         cached = CachedCopy(source, copy, lambda _: copies.pop(key, None))
-        cached.memory, cached.hooks = tensor_api.memory_of(copy), relay_hooks(copy)
+        cached.source_memory, cached.memory = tensor_api.memory_of(source), tensor_api.memory_of(copy)
+        cached.hooks = relay_hooks(copy)
         # A `repair()` block may last for hours, and span writes that cannot be seen.
         if reason.state and (cached.source_version is not None or reason.state.options.repair != "never"):
             copies[key] = cached
-            for memory in (tensor_api.memory_of(source), cached.memory):
+            for memory in (cached.source_memory, cached.memory):
                 self._by_memory.setdefault(memory, set()).add(key)
-            if torch.is_grad_enabled() or self._regions.open:
-                self._in_a_graph.add(tensor_api.memory_of(source))
             if cached.source_version is None:
                 self.unversioned.add(source.device)
         return cached

@@ -94,6 +94,8 @@ class Inputs(Mover):
         tensors = [result] if type(result) is torch.Tensor else containers.tensors_in(result)
         if pairs.keys().isdisjoint(map(tensor_api.memory_of, tensors)):
             return result
+        # In a recomputation, two copies can share memory.
+        pairs |= {(id(cached.copy),): (source, cached.copy) for source, cached, _ in self._tensors.values()}
         return _Originals(self.state, pairs).move(result, "")
 
 
@@ -103,7 +105,7 @@ class _Originals(Mover):
         self._pairs = pairs
 
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        pair = self._pairs.get(tensor_api.memory_of(tensor))
+        pair = self._pairs.get((id(tensor_api.view_base(tensor)),)) or self._pairs.get(tensor_api.memory_of(tensor))
         return tensor if pair is None else aliases.same_view(*pair, tensor)
 
 

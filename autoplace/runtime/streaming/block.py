@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -129,7 +130,7 @@ class Block:
                 saves = torch.is_grad_enabled() and autograd_api.backward_pass() == -1
                 if saves and checkpoint_api.may_hook_saved_tensors():
                     assert self._visit is not None
-                    hooks = backward.saving_references(self._visit, self._swapped, self._refetch, self._rebuild)
+                    hooks = backward.saving_references(self._visit, self._swapped, self._refetcher(), self._rebuild)
             with hooks:
                 yield
         finally:
@@ -178,7 +179,11 @@ class Block:
                     if tensor_api.known_version(copy) != version:
                         transfer.overwrite(source, copy)
 
-    def _refetch(self) -> Visit:
+    def _refetcher(self) -> Callable[[], Visit]:
+        """It holds the module, since a graph may outlive its model."""
+        return functools.partial(self._refetch, self.module())
+
+    def _refetch(self, module: nn.Module | None) -> Visit:
         visit = self.schedule.use(self.number)
         if autograd_api.backward_pass() == -1 and not self.bound:  # someone is inspecting the graph
             self.schedule.end_call(None)
@@ -191,7 +196,7 @@ class Block:
             for store, _, host, _ in self._swapped:
                 if store is vars(layer) or store is module_api.stores(layer)[0]:
                     with_tensors(host, lambda x: positions.add(self._positions.get(_memory(x), -1)) or x.data)  # type: ignore[func-returns-value]
-            backward.lend(self._visit, sorted(positions - {-1}), result, self._refetch)
+            backward.lend(self._visit, sorted(positions - {-1}), result, self._refetcher())
 
 
 def _learns(value: object) -> bool:

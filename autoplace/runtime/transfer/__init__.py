@@ -57,7 +57,10 @@ def _with_same_gaps(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def overwrite(target: torch.Tensor, copy: torch.Tensor, tracked: bool = False) -> None:
     """Give `target` the values and the shape of its copy."""
     with torch.set_grad_enabled(tracked and not (target.is_leaf and target.requires_grad)):
-        if copy.shape == target.shape:
+        if copy.shape == target.shape and 0 in copy.stride():  # both are expanded
+            distinct = tuple(slice(None if step else 1) for step in copy.stride())
+            target[distinct].copy_(copy[distinct])
+        elif copy.shape == target.shape:
             target.copy_(copy)
         elif copy.numel() == target.numel() and target.is_contiguous():  # such as `unsqueeze_`
             target.as_strided_(copy.shape, target.view(copy.shape).stride()).copy_(copy)
