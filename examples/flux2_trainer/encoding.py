@@ -98,6 +98,6 @@ def encode(pipe, images, captions, options):
 def free_memory():
     gc.collect()
     torch.accelerator.empty_cache()
-    # torch keeps freed pinned memory for itself. Simulated devices have no such cache.
-    if hasattr(torch.accelerator, "empty_host_cache") and autoplace.local_device().type != "sim":
+    # torch keeps freed pinned memory for itself.
+    if hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache()
