@@ -114,3 +114,15 @@ def test_generate_compiles_only_a_whole_model_of_its_own_accord(rig, monkeypatch
     monkeypatch.setattr(type(model), "_valid_auto_compile_criteria", lambda *_: True)  # as on a GPU
     autoplace.attach(model, {"": 0, "lm_head": head})
     assert model._valid_auto_compile_criteria({}, model.generation_config) == compiles
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_a_split_parent_leaves_the_current_device_alone(rig, reentrant):
+    first, second = rig.accelerators(2)
+
+    def body(m, x):
+        hidden = torch.utils.checkpoint.checkpoint(m.b, m.b(m.a(x)) * 2, use_reentrant=reentrant)
+        return hidden, x.cpu().to(rig.kind).device
+
+    _, named = placed(Pair(body), {"a": first, "b": second})(rows().to(first))
+    assert (named, rig.current()) == (first, first)

@@ -16,6 +16,10 @@ _WRITTEN_AFTER_SAVING = (
     "A tensor is written through .data after it was copied to another device. Backward reads the copy's earlier "
     "values, so gradients may differ from one device. Write to a clone, or without .data."
 )
+_HOOKED_AFTER_WRITING = (
+    "A module on another device wrote to a view of this tensor. A hook or retain_grad here misses that module's share "
+    "of the gradient, so it may differ from one device. Give the module a clone."
+)
 _NOTHING = contextlib.nullcontext()
 _Key = tuple[int, torch.device]
 
@@ -28,6 +32,7 @@ class CopyCache:
         self.unversioned: set[torch.device] = set()  # the devices of sources that have no version counter
         self.bypassed: set[object] = set()  # memory that has been reached through `.data`
         self._in_a_graph: set[object] = set()  # memory whose copy autograd may have saved
+        self._written_through_view: set[object] = set()
         self.requests = 0
         self.reached_host = self._warned = False
 
@@ -41,6 +46,7 @@ class CopyCache:
             or not (cached.is_intact(source) or (cached.lent and tensor_api.version(source) == cached.source_version))
             or (follows and not cached.lent and source.requires_grad != cached.copy.requires_grad)
             or (follows and source.requires_grad and cached.node is None)
+            or (follows and cached.may_lack_history)
         ):
             is_counted = checkpoint_api.may_be_selective()
             with checkpoint_api.unseen_by_selective_checkpoints() if is_counted else _NOTHING:
@@ -55,16 +61,17 @@ class CopyCache:
 
     def _copy(self, source: torch.Tensor, device: torch.device, reason: Reason, follows: bool) -> CachedCopy:
         replaying, copies, key = self._regions.replaying, self._copies, (id(source), device)
+        is_wrapper = not tensor_api.has_memory(source)  # a transform's does not say whether it needs gradients
         copy = replaying.reuse(source, device, follows) if replaying else None
         if copy is None:
-            copy = transfer.stand_in(source, device, follows and source.requires_grad)
+            copy = transfer.stand_in(source, device, follows and (source.requires_grad or is_wrapper))
             if trace.active:
                 tracing.record(self, reason, source, device)
         if trace.active:
             tracing.record_gradient(reason, source, copy)
         cached = CachedCopy(source, copy, lambda _: copies.pop(key, None))
         cached.source_memory, cached.memory = tensor_api.memory_of(source), tensor_api.memory_of(copy)
-        cached.hooks = relay_hooks(copy)
+        cached.hooks, cached.may_lack_history = relay_hooks(copy), is_wrapper and not follows
         # A `repair()` block may last for hours, and span writes that cannot be seen.
         if reason.state and (cached.source_version is not None or reason.state.options.repair != "never"):
             copies[key] = cached
@@ -84,6 +91,10 @@ class CopyCache:
 
     def note_bypass(self, tensor: torch.Tensor) -> None:
         self.bypassed.add(tensor_api.memory_of(tensor))
+
+    def note_hook(self, tensor: torch.Tensor) -> None:
+        if tensor_api.memory_of(tensor) in self._written_through_view:
+            frames.warn(_HOOKED_AFTER_WRITING)
 
     def note_write(self, tensor: torch.Tensor, unseen: bool = False) -> None:
         """Account for a write that a version counter may not show."""
@@ -108,6 +119,8 @@ class CopyCache:
         transfer.overwrite(source.data if unseen else source, cached.copy, tracked)
         if tracked and tensor_api.view_base(source) is source:
             relay_hooks(source)  # it is now a copy of its copy
+        elif tracked:
+            self._written_through_view.add(cached.source_memory)
         if cached.memory in self.bypassed:
             self.note_bypass(source)
         if unseen or self.unversioned or self.bypassed:

@@ -49,6 +49,8 @@ def run_outermost(
         if outer is None or outer.scope.state is None:
             call.undo.append(turns.end_forward)
             turns.begin_forward()
+        if len(state.scan.devices) > 1:
+            _keep_current_device(call, state)
         for schedule in state.scan.schedules if state.scan.fetched_to is None else ():
             call.will_stream(schedule, f"{state.path}.{method}")
         result = run(call, state, module, method, function, args, kwargs, destination)
@@ -63,6 +65,13 @@ def run_outermost(
         except BaseException:  # Ctrl-C can come as any function begins
             _finish(call, modes, None)
             raise
+
+
+def _keep_current_device(call: Call, state: ModuleState) -> None:
+    """Our switches and those of the model's own code need not nest."""
+    kind = next(device.type for device in state.scan.devices if device.type != "cpu")
+    if hasattr(backend := torch.get_device_module(kind), "current_device"):
+        enter(backend.device(backend.current_device()), call.undo)
 
 
 def _finish(call: Call, modes: int, result: object) -> None:

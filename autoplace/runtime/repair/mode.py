@@ -77,10 +77,13 @@ class _RepairMode(TorchFunctionMode):
             # A raw kernel that comes next starts on the current device. "cuda" must keep its meaning, though.
             named = kwargs.get("device", None if rule.name in ("to", "cuda") else device)
             wanted = named if isinstance(named, torch.device) and named.index is not None else None
-            if wanted != call.at_operands.device:
+            # Other operators leave it alone, as they may be inside a block that has set the current device.
+            matters = wanted is not None or "device" in kwargs or rule.name in ("to", "cuda")
+            if matters and wanted != call.at_operands.device:
                 call.at_operands.to(wanted)
         if rule.takes_hook and state:
-            args = args[0], functools.partial(_repaired_hook, args[1])
+            call.copies.note_hook(args[0])
+            args = args[0], *(functools.partial(_repaired_hook, hook) for hook in args[1:])
         may_write = (rule.writes or kwargs) and (call.copies.unversioned or call.copies.bypassed)
         if device is _MIXED or rule.special or may_write or kwargs.get("generator") is not None:
             operation = Operation(call, func, rule, args, kwargs)

@@ -93,7 +93,7 @@ def rule_for(function: Callable[..., Any]) -> Rule:
     tensor_slots: list[Slot] = [0, "input", *(slot for slot, _, is_tensor, _ in parameters if is_tensor)]
     statistics = frozenset(slot for slot, called, _, _ in parameters if called in _STATISTICS)
     starts_backward = known_as in ("backward", "grad")
-    takes_hook = known_as == "register_hook"
+    takes_hook = known_as in ("register_hook", "retain_grad")
     reaches_data = name in ("__get__", "__set__") and getattr(function.__self__, "__name__", "") == "data"  # type: ignore[attr-defined]
     return Rule(
         takes_hook=takes_hook,

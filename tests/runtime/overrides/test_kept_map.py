@@ -72,3 +72,11 @@ def test_without_a_map_to_means_what_it_always_did(rig):
     attached = autoplace.attach(Pair())
     attached.b.to(rig.b)
     assert devices(attached.to(rig.b)) == [rig.b, rig.b]
+
+
+@pytest.mark.filterwarnings("ignore:.*device map")
+@pytest.mark.parametrize(("layer", "layout"), [("Conv2d", torch.channels_last), ("Conv3d", torch.channels_last_3d)])
+def test_a_memory_format_applies(rig, layer, layout):
+    model = torch.nn.Sequential(*(getattr(torch.nn, layer)(2, 2, 2) for _ in range(2)))
+    autoplace.attach(model, {"0": rig.a, "1": rig.b}).to(rig.b, memory_format=layout)
+    assert model[0].weight.is_contiguous(memory_format=layout) and not model[0].weight.is_contiguous()
