@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from itertools import chain, repeat
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ LOAD = "_load_from_state_dict"
 REPLICATE = "_replicate_for_data_parallel"
 
 Store = dict[str, Any]
+_PARAMETERS, _BUFFERS, _CHILDREN = map(itemgetter, ("_parameters", "_buffers", "_modules"))
+_VALUES = methodcaller("values")
 
 
 def stores(module: nn.Module) -> tuple[Store, ...]:
@@ -40,14 +43,13 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def layout(modules: list[Any]) -> tuple[list[object], ...]:
     """What changes when a weight moves, or a child is replaced or compiled. It runs on every outermost call."""
-    weights = chain(
-        chain.from_iterable([module._parameters.values() for module in modules]),
-        chain.from_iterable([module._buffers.values() for module in modules]),
-    )
+    every: list[Any] = list(map(vars, modules))
+    stores = chain(map(_PARAMETERS, every), filter(None, map(_BUFFERS, every)))
+    weights = chain.from_iterable(map(_VALUES, stores))
     return (
         list(map(getattr, weights, repeat("device"), repeat(None))),
-        list(map(id, chain.from_iterable([module._modules.values() for module in modules]))),
-        list(map(id, map(getattr, modules, repeat(COMPILED_CALL), repeat(None)))),
+        list(map(id, chain.from_iterable(map(_VALUES, filter(None, map(_CHILDREN, every)))))),
+        list(map(id, map(dict.get, every, repeat(COMPILED_CALL)))),
     )
 
 
@@ -88,8 +90,8 @@ _CALL_READS = find(f"torch.nn:Module.{CALL}.__code__.co_names", ())
 _hooks_are_known = {name for name in _CALL_READS if re.fullmatch(r"_\w+_hooks", name)} == _KNOWN_HOOKS
 
 
-def has_other_hooks(module: nn.Module) -> bool:
-    attributes = module.__dict__  # a module's own attribute lookup is slow
+def has_other_hooks(attributes: dict[str, Any]) -> bool:
+    """Takes `vars(module)`, since a module's own attribute lookup is slow."""
     pre_hooks, hooks = attributes["_forward_pre_hooks"], attributes["_forward_hooks"]
     return bool(
         not _hooks_are_known

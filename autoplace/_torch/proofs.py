@@ -53,7 +53,7 @@ def _calls_can_be_wrapped() -> bool:
     module.register_forward_hook(lambda *_: None)
     module.register_buffer("buffer", _ones().to("meta"))
     noticed = module_api.layout([module]) != before[0] and module_api.behaviour(module) != before[1]
-    return hooked == 30 and noticed and module_api.has_other_hooks(module) and _trees_can_be_read()
+    return hooked == 30 and noticed and module_api.has_other_hooks(vars(module)) and _trees_can_be_read()
 
 
 def _writes_are_seen() -> bool:

@@ -1,6 +1,5 @@
 """An `"auto"` model: what happens before its calls, and when a script moves it."""
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from autoplace.auto.placement import Placement, Settings
 from autoplace.blocks import find_blocks
 from autoplace.components import ancestors, suspension
 from autoplace.containers import tensors_in
-from autoplace.devices import current_index, is_accelerator
+from autoplace.devices import is_accelerator
 from autoplace.interop import hooks as library_hooks
 from autoplace.runtime import attach as runtime
 from autoplace.runtime import conversion, optimizer_state, weights
@@ -257,12 +256,6 @@ def _weights_of(reference: weakref.ref[nn.Module]) -> optimizer_state.Weights:
     return lambda: [] if (model := reference()) is None or (me := owner_of(model)) is None else me.weights()
 
 
-def _keeping_current_device(kind: str) -> contextlib.AbstractContextManager[Any]:
-    """A script for one GPU writes "cuda", which must mean the same after a call as before."""
-    guard = getattr(torch.get_device_module(kind), "device", None)
-    return contextlib.nullcontext() if guard is None else guard(current_index(kind))
-
-
 def _slack(device: torch.device) -> int:
     """What a script keeps from step to step, such as its batch, is part of the planned peak but is not ours."""
     return room.capacity(device) // 25
@@ -296,8 +289,7 @@ class PlansFirst(BeforeCall):
             observer(me, False)
         try:
             me.running += 1
-            with contextlib.nullcontext() if me.is_whole else _keeping_current_device(me.devices[0].type):
-                result = self._onward()(*args, **kwargs)
+            result = self._onward()(*args, **kwargs)
         finally:
             me.running -= 1
         if torch.is_grad_enabled():

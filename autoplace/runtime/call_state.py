@@ -14,6 +14,7 @@ from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.streaming.schedule import Schedule
 from autoplace.runtime.undo import Undo
 
+_new = object.__new__
 _accelerator = torch.accelerator.current_accelerator
 
 
@@ -49,6 +50,14 @@ class Scope:
         self.on_host = home == CPU and _accelerator() is not None
         # Its operators need no look but at their tensors' devices.
         self.is_plain = home is not None and state is not None and len(state.scan.devices) < 2 and not mirrors_autocast
+
+    def for_child(self, state: ModuleState, watched: bool, wants_results_home: bool) -> Scope:
+        """Under a plain scope, for a module on the same device. It is quicker than the constructor."""
+        child = _new(Scope)
+        child.state, child.watched, child.wants_results_home = state, watched, wants_results_home
+        child.home, child.unwatched_home = self.home, None if watched else self.home
+        child.is_plain, child.on_host, child.mirrors_autocast = True, self.on_host, False
+        return child
 
     def but_watched(self) -> Scope:
         return Scope(self.state, self.home, True, self.wants_results_home, self.mirrors_autocast)

@@ -45,12 +45,12 @@ def test_stores_children_and_layout():
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_every_kind_of_hook_is_noticed(kind, everywhere):
     module = nn.ReLU()
-    assert not module_api.has_other_hooks(module)
+    assert not module_api.has_other_hooks(vars(module))
     register = (
         getattr(nn.modules.module, f"register_module_{kind}") if everywhere else getattr(module, f"register_{kind}")
     )
     with register(lambda *_: None):
-        assert module_api.has_other_hooks(module)
+        assert module_api.has_other_hooks(vars(module))
 
 
 def test_hooks_are_listed_called_and_removed():
@@ -60,7 +60,7 @@ def test_hooks_are_listed_called_and_removed():
     module = nn.Identity()
     before = module_api.behaviour(module)
     module_api.set_hooks(module, (negate, lambda *_: None))
-    assert module_api.behaviour(module) != before and not module_api.has_other_hooks(module)
+    assert module_api.behaviour(module) != before and not module_api.has_other_hooks(vars(module))
     with module.register_forward_pre_hook(print):
         assert module_api.other_forward_hooks(module) == [print]
     assert module_api.call_with_hooks(module, 1) == -1

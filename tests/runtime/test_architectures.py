@@ -83,6 +83,8 @@ def test_after_one_call_no_operator_is_watched(name, monkeypatch):
     model, inputs = ZOO[name]()
     autoplace.attach(model)
     watched = set()
+    monkeypatch.setattr(mode, "_ordinary", set())
+    monkeypatch.setattr(mode, "_MOST_ORDINARY", 0)
     monkeypatch.setattr(mode, "rule_for", lambda op: watched.add(thread.call.scope.state.path) or rule_for(op))
     with torch.no_grad():
         model(**inputs)

@@ -15,12 +15,15 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.jit import ScriptModule
 
-from autoplace._torch import checkpoint_api, dispatch_api, module_api
+from autoplace._torch import dispatch_api, module_api
+from autoplace._torch.autograd_api import outside_custom_function
+from autoplace._torch.checkpoint_api import region_mark, saved_tensor_hooks
+from autoplace._torch.module_api import has_other_hooks
 from autoplace.components import suspension
 from autoplace.errors import PlacementError
 from autoplace.runtime.arguments.inputs import Inputs
 from autoplace.runtime.arguments.moving import all_at, write_back
-from autoplace.runtime.call_state import Call, Scope, thread
+from autoplace.runtime.call_state import Call, thread
 from autoplace.runtime.calls import compiled, module_call
 from autoplace.runtime.calls.module_call import Args, Kwargs
 from autoplace.runtime.modules import scanner
@@ -29,6 +32,7 @@ from autoplace.runtime.overrides import streamed
 from autoplace.runtime.overrides.method import Method
 from autoplace.runtime.repair.mode import MODE
 
+_NOTHING: dict[str, Any] = {}
 _REPLICATE = module_api.REPLICATE
 _ONE_HOLDER = getrefcount((_holder := {0: object()}).get(0))
 _refreshing = threading.RLock()
@@ -54,34 +58,35 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
     module = state.module()
     if is_dynamo_compiling():
         return module_api.call_with_hooks(module, *args, **kwargs)  # type: ignore[arg-type]
+    attributes: Any = _NOTHING if module is None else module.__dict__
     # Only a shallow copy of the module's attributes refers to this one too, and it has no other way to be noticed.
-    if module is None or getrefcount(module.__dict__.get(_REPLICATE)) != _ONE_HOLDER:
+    if getrefcount(attributes.get(_REPLICATE)) != _ONE_HOLDER or module is None:
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and state_of(caller) is state:
             return call_module(own_state(caller), *args, **kwargs)  # type: ignore[arg-type]
         if module is None:
             raise PlacementError("This is a copy of an attached module that is gone. Call autoplace.attach on it.")
-    call = thread.call
-    other_hooks = module_api.has_other_hooks(module)
-    if call is not None and ((trust := state.trust).trusted or trust.always_watched) and not other_hooks:
-        # Written out in full: on a small model, each further function call here adds a percent to a step.
-        attributes, scan, scope = module.__dict__, state.scan, call.scope
+    call, trust, other_hooks = thread.call, state.trust, has_other_hooks(attributes)
+    # Written out in full: on a small model, each further function call here adds a percent to a step.
+    if call is not None and trust.is_settled and not other_hooks and (home := (scope := call.scope).home) is not None:
+        store = trust.own_store
         if (
-            (home := scope.home) is not None
-            and (scan.home == home or not scan.devices)
-            and (scan.own_store is None or getattr(scan.own_store.get(scan.own_key), "device", None) == home)
-            and (scan.block is None or (scan.block.bound and not scan.hides_weight))
+            (
+                trust.home is None or trust.home == home
+                if store is None
+                else getattr(store.get(trust.own_key), "device", None) == home
+            )
             and attributes.get("forward") is trust.forward
             and attributes.get("training") is trust.training
-            and checkpoint_api.region_mark() == call.regions.mark
-            and (trust.closed is None or trust.closed.holds(module, args, kwargs))
+            and (saved_tensor_hooks(True) if outside_custom_function() else region_mark()) == call.regions.mark
+            and (trust.conditions is None or trust.conditions(module, args, kwargs))
         ):
             if scope.watched:
                 if scope.is_plain and not (scope.on_host or call.copies.unversioned or state.root):
                     return _call_at_home(call, state, module, args, kwargs)
             elif not trust.trusted:
                 pass
-            elif len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+            elif not kwargs and len(args) == 1 and type(args[0]) is Tensor:
                 if args[0].device == home:
                     return module.forward(args[0])
             elif all_at(home, (*args, *kwargs.values())):
@@ -101,9 +106,13 @@ def _call_at_home(call: Call, state: ModuleState, module: nn.Module, args: Args,
             is_ready = args[0].device == home
         else:
             is_ready = all_at(home, (*args, *kwargs.values()))
-        if not is_ready or not (trust.trusted or (lifted and not outer.wants_results_home)):
+        if (
+            not is_ready
+            or len(state.scan.devices) > 1
+            or not (trust.trusted or (lifted and not outer.wants_results_home))
+        ):
             return enter(state, module, "forward", module.forward, args, kwargs)
-        call.scope = Scope(state, home, not trust.trusted, trust.is_library)
+        call.scope = outer.for_child(state, not trust.trusted, trust.is_library)
         if not trust.trusted:
             dispatch_api.push_mode(MODE)
         return module.forward(*args, **kwargs)

@@ -23,7 +23,9 @@ from autoplace.runtime.repair.execute import Operation, computes_on_host
 from autoplace.runtime.repair.rules import Rule, rule_for
 
 _MIXED = object()
-_NUMBERS = frozenset({int, float, bool, type(None), slice})
+_NUMBERS = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.Size})
+_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_MOST_ORDINARY = 4096
 
 
 _Tensor = torch.Tensor
@@ -32,35 +34,46 @@ _DESCRIBING = frozenset(
     [getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")]
     + [_Tensor.size, _Tensor.dim, _Tensor.numel, _Tensor.stride]
 )
+_ordinary: set[object] = set(_DESCRIBING)  # functions that need no look while their tensors are together
 
 
 class _RepairMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if is_dynamo_compiling() or func in _DESCRIBING or (call := thread.call) is None:
+        if is_dynamo_compiling() or (call := thread.call) is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        rule, scope, regions = rule_for(func), call.scope, call.regions
         # Written out in full: this is all that most operators need, and it runs for each of them.
-        is_unmarked = regions.mark is None and outside_custom_function() and saved_tensor_hooks(True) is None
-        if scope.is_plain and not rule.special and not trace.active and (is_unmarked or region_mark() == regions.mark):
-            first = None
+        scope, copies, regions = call.scope, call.copies, call.regions
+        if (
+            func in _ordinary
+            and scope.is_plain
+            and not (trace.active or copies.unversioned or copies.bypassed or (scope.on_host and accelerator_dtype()))
+            and (saved_tensor_hooks(True) if outside_custom_function() else region_mark()) == regions.mark
+        ):
+            first, is_alone, home = None, not regions.open, scope.home
             for value in (*args, *kwargs.values()) if kwargs else args:
-                if type(value) in _NUMBERS:
+                kind = type(value)
+                if kind in _NUMBERS:
                     continue
-                if not isinstance(value, _Tensor):
-                    if not _is_at(scope.home, value) or (
-                        isinstance(value, (tuple, list)) and first is not None and first.device != scope.home
-                    ):
+                if kind not in _TENSORS:
+                    if not _is_at(home, value) or (first is not None and first.device != home):
                         break
-                elif first is None and args and value is args[0] and not regions.open:
-                    first = value  # alone, it can meet nothing
-                elif value.device != scope.home or (first is not None and first.device != scope.home):
+                    is_alone = False
+                elif is_alone:
+                    first, is_alone = value, False  # it can meet nothing, unless another follows
+                elif value.device != home or (first is not None and first.device != home):
                     break
             else:
-                looks = (kwargs or rule.writes) and (call.copies.unversioned or call.copies.bypassed)
-                if not looks and not (scope.on_host and accelerator_dtype()) and not (kwargs and "device" in kwargs):
-                    return func(*args, **kwargs) if kwargs else func(*args)
+                if not kwargs:
+                    return func(*args)
+                if "device" not in kwargs:
+                    return func(*args, **kwargs)
+        if func in _DESCRIBING:
+            return func(*args, **(kwargs or {}))
+        rule = rule_for(func)
+        if not rule.special and len(_ordinary) < _MOST_ORDINARY:
+            _ordinary.add(func)
         if is_compiling() or suspension.active:
             return func(*args, **(kwargs or {}))
         return self._with_care(call, rule, func, args, kwargs or {})
@@ -105,7 +118,7 @@ MODE = _RepairMode()
 def _is_at(home: torch.device | None, value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return all(item.device == home for item in value if isinstance(item, _Tensor))
-    return not isinstance(value, torch.Generator)
+    return value.device == home if isinstance(value, _Tensor) else not isinstance(value, torch.Generator)
 
 
 def _repaired_hook(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> torch.Tensor | None:

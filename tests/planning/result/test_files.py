@@ -83,7 +83,7 @@ def edited(**fields):
         ('{"a": 0, "a": 1}', "'a' is a duplicate"),
         ("a: 0\nb: 1\n'a': 1\n", "'a' is a duplicate"),
         ('{"a": 0, "a ": 1}', "'a' is a duplicate"),
-        (edited(version=2, device_map=[]), "version 2, newer.*Upgrade"),
+        (edited(version=3, device_map=[]), "version 3, newer.*Upgrade"),
         (edited(version="one"), "'version' is missing or damaged"),
         (edited(devices=[{"device": 0}]), "missing or damaged"),
         (edited(device_map={"net": 0}), "does not put 'encoder.0'"),

@@ -58,6 +58,8 @@ def test_closed_code_is_watched_once(rig, monkeypatch, name):
     model, x = module_with(CLOSED[name]), rows()
     attached, want = placed(model, rig.b), model(x)
     attached(x)
+    monkeypatch.setattr(mode, "_ordinary", set())
+    monkeypatch.setattr(mode, "_MOST_ORDINARY", 0)
     monkeypatch.setattr(mode, "rule_for", None)
     same(attached(x), want)
 

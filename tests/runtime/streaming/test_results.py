@@ -4,6 +4,7 @@ import copy
 import os
 import random
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -49,6 +50,7 @@ def test_on_a_split(rig, reentrant):
 
 
 def run_zoo(model, inputs):
+    numpy.random.seed(1)  # wav2vec2 draws its masks there
     torch.manual_seed(1)
     model.zero_grad()
     outputs = outputs_of(model(**copy.deepcopy(inputs)))
