@@ -51,7 +51,7 @@ def _kind_of(cls: type) -> Kind:
     return Kind.OBJECT if cls.__dictoffset__ else Kind.ATOM
 
 
-kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=1024)(_kind_of)
+kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=8192)(_kind_of)
 
 
 def is_plain_data(value: Any, kind: Kind, kind_of: Callable[[type], Kind] = kind_of) -> bool:

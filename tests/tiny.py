@@ -1,5 +1,6 @@
 """Real architectures at toy size."""
 
+import pytest
 import torch
 
 FLUX2_SPLIT = {"": 0, "single_transformer_blocks": 1, "single_transformer_blocks.0": 0, "norm_out": 1, "proj_out": 1}
@@ -7,10 +8,12 @@ LLAMA_SPLIT = {"": 0, "model.layers.2": 1, "model.layers.3": 1, "model.norm": 1,
 RENDER = {"height": 16, "width": 16, "num_inference_steps": 2, "max_sequence_length": 8, "output_type": "pt"}
 
 
-def flux2():
-    from examples import toy_flux2
+def _toys():
+    return pytest.importorskip("examples.toy_flux2", reason="this diffusers has no FLUX.2", exc_type=ImportError)
 
-    return toy_flux2.transformer()
+
+def flux2():
+    return _toys().transformer()
 
 
 def flux2_pipeline():
@@ -38,9 +41,7 @@ def flux2_inputs():
 
 
 def mistral3():
-    from examples import toy_flux2
-
-    return toy_flux2.text_encoder(layers=4)
+    return _toys().text_encoder(layers=4)
 
 
 def llama(layers=4, width=32):

@@ -17,6 +17,7 @@ from autoplace.testing._machine import KIND, machine
 
 def register(library: torch.library.Library, fallbacks: torch.library.Library) -> None:
     fallbacks.fallback(torch.library.fallthrough_kernel, private.SPARE_KEY)
+    private.skip_spare_key_in_transforms()
     for name in ("to.device", "to.dtype_layout"):
         library.impl(name, functools.partial(_to, private.operator(name)), private.SPARE_KEY)
 

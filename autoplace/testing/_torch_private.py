@@ -256,6 +256,11 @@ def below(key: str | None = None) -> Iterator[None]:
         yield
 
 
+def skip_spare_key_in_transforms() -> None:
+    """A custom function under `vmap` is dispatched in Python, where no fallback applies."""
+    importlib.import_module("torch._functorch.autograd_function").custom_function_call.fallthrough(_key(SPARE_KEY))
+
+
 def turn_spare_key(on: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_key(SPARE_KEY), on)
 

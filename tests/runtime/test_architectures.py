@@ -114,7 +114,7 @@ def test_a_pretrained_model_generates_the_same_tokens(rig, distilgpt2, name):
     device_map = {"": rig.a, "transformer.ln_f": rig.b} | {f"transformer.h.{index}": rig.b for index in (3, 4, 5)}
     split = scatter(model, device_map)
     with pytest.raises(RuntimeError, match=DEVICE_ERROR):
-        split.generate(**on(rig.a, prompt), **options)
+        copy.deepcopy(split).generate(**on(rig.a, prompt), **options)
     got = autoplace.attach(split).generate(**on(rig.a, prompt), **options)
     assert got.tolist() == model.generate(**prompt, **options).tolist()
     assert got.device == rig.a

@@ -98,3 +98,13 @@ def test_another_backend_in_torchs_one_slot_is_named():
     program = "import torch, autoplace.testing as t; torch.utils.rename_privateuse1_backend('npu'); t.simulate()"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "PlacementError: torch has room for one out-of-tree backend, and 'npu' has taken it" in result.stderr
+
+
+def test_a_custom_function_under_vmap_while_another_device_is_current(sim):
+    class Double(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda *_: None)
+
+    with torch.sim.device(1):
+        assert torch.vmap(Double.apply)(torch.ones(2, device=1)).tolist() == [2, 2]

@@ -81,7 +81,7 @@ def test_the_zoo(rig, gpu, name):
 def enable_checkpointing(model, reentrant):
     if getattr(model, "supports_gradient_checkpointing", False):
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-    elif getattr(model, "_supports_gradient_checkpointing", False):
+    elif getattr(model, "_supports_gradient_checkpointing", False) and hasattr(model, "_gradient_checkpointing_func"):
         model.enable_gradient_checkpointing(lambda block, *args: checkpoint(block, *args, use_reentrant=reentrant))
     else:
         return False
