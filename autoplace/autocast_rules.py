@@ -1,5 +1,9 @@
 """The operators that an accelerator's autocast casts, by the type that they run in."""
 
+from typing import Any
+
+import torch
+
 LOWER_PRECISION = """
     _convolution _thnn_fused_gru_cell _thnn_fused_lstm_cell addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d
     conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell
@@ -17,3 +21,8 @@ FLOAT32 = """
     cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum
 """
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
+
+
+def widened(value: Any) -> Any:
+    is_narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_narrow else value

@@ -35,6 +35,21 @@ class Layer(nn.Linear):
         return super().forward(x)
 
 
+class OtherCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, block, h):
+        ctx.block, ctx.h = block, h.detach()
+        return block(h)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            result = ctx.block(ctx.h.requires_grad_())
+            assert result.device == gradient.device
+            result.backward(gradient)
+        return None, ctx.h.grad
+
+
 def rows():
     return torch.randn(3, 4)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from autoplace.autocast_rules import FLOAT32
+from autoplace.autocast_rules import FLOAT32, widened
 
 _WIDE = frozenset([*FLOAT32.split(), "__pow__", "__rpow__", "__rtruediv__", "__rdiv__", "interpolate", "softmin"])
 
@@ -26,7 +26,7 @@ def call_on_host(function: Callable[..., Any], name: str, mirrored: bool, /, *ar
     is_on = dtype is not None and (was_on or not mirrored)
     if is_on and name in _WIDE and not any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):  # noqa: SIM102
         if kwargs.get("out") is None:
-            args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
+            args, kwargs = tuple(map(widened, args)), {key: widened(value) for key, value in kwargs.items()}
     try:
         torch.set_autocast_enabled("cpu", is_on)
         torch.set_autocast_dtype("cpu", dtype or was)
@@ -34,8 +34,3 @@ def call_on_host(function: Callable[..., Any], name: str, mirrored: bool, /, *ar
     finally:
         torch.set_autocast_enabled("cpu", was_on)
         torch.set_autocast_dtype("cpu", was)
-
-
-def _widened(value: Any) -> Any:
-    is_narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-    return value.float() if is_narrow else value

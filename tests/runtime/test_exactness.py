@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import autoplace
 from autoplace.runtime.checkpointing import turns
-from tests.bodies import Layer, Pair, check, mode_is_on, placed, rows, split
+from tests.bodies import Layer, OtherCheckpoint, Pair, check, mode_is_on, placed, rows, split
 from tests.rig import gradients, same
 
 
@@ -194,19 +194,6 @@ def test_a_generator_shares_the_callers_objects(rig):
     for _ in placed(Stepper(4, 4), rig.b).generate(history):
         history.append(torch.zeros(4, device=rig.a))
     assert len(history) == 5 and history[3].shape == (4,)
-
-
-class OtherCheckpoint(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, function, h):
-        ctx.function, ctx.h = function, h.detach()
-        return function(h)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        with torch.enable_grad():
-            ctx.function(ctx.h.requires_grad_()).backward(gradient)
-        return None, ctx.h.grad
 
 
 REPLAYS = {

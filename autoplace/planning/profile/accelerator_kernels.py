@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from autoplace._torch import fake_api
 from autoplace.attention_rule import Kernels, why_unfused
+from autoplace.autocast_rules import widened
 from autoplace.planning.profile.fake_ops import ShapesOnly
 
 # An accelerator's autocast runs these in float32, and the CPU's does not.
@@ -32,7 +33,7 @@ class AcceleratorKernels(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _FLOAT32 and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:
-            args, kwargs = list(map(_widened, args)), {name: _widened(value) for name, value in kwargs.items()}
+            args, kwargs = list(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
         if func is functional.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
         if func in (Tensor.numpy, Tensor.__array__):
@@ -61,10 +62,6 @@ class AcceleratorKernels(TorchFunctionMode):
         with torch.autocast("cpu", enabled=False):
             inputs = (tensor.to(dtype) for tensor in (query, key, value))
             return fake_api.MATH_ATTENTION(*inputs, attn_mask, dropout_p, *args, **kwargs)[0]
-
-
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import autoplace
 from autoplace._torch import autograd_api
 from tests import tiny
-from tests.bodies import Layer, Pair, check, placed, rows, split
+from tests.bodies import Layer, OtherCheckpoint, Pair, check, placed, rows, split
 from tests.rig import gradients, on, same, scatter
 
 either_form = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
@@ -132,21 +132,7 @@ def test_a_gradient_taken_inside_the_region(rig):
 
 
 def test_another_librarys_checkpoint_function(rig):
-    class Recomputed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, block, h):
-            ctx.block, ctx.h = block, h.detach()
-            return block(h)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            with torch.enable_grad():
-                result = ctx.block(ctx.h.requires_grad_())
-                assert result.device == gradient.device
-                result.backward(gradient)
-            return None, ctx.h.grad
-
-    check(Pair(lambda m, x: Recomputed.apply(m.b, m.a(x))), split(rig), rows(), device=rig.a)
+    check(Pair(lambda m, x: OtherCheckpoint.apply(m.b, m.a(x))), split(rig), rows(), device=rig.a)
 
 
 def test_recomputations_on_two_threads_take_turns(rig):
