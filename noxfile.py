@@ -27,14 +27,15 @@ CLOSE_TO_TORCH = (
     "tests/paging/guards",
     "tests/paging/test_attempts.py",
     "tests/planning/profile",
-    "tests/runtime/checkpointing/test_recompute.py",
+    "tests/runtime/checkpointing",
 )
 WITH_QUANTISERS = (
     "tests/integration/test_eight_bit.py",
     "tests/planning/profile/test_memory.py",
     "tests/paging/test_files.py",
 )
-QUICK_BENCHMARKS = ("planner", "overhead", "streaming", "paging", "launcher")
+CUDA_BUILD = ("torch==2.14.1", "torchvision==0.29.1")  # on Linux these are built for CUDA 13, as null cards need
+NULL_CARDS = {"NULLCUDA_CARDS": "24,24", "NULLCUDA_VALUES": "1e12"}
 NO_GPU = "torch finds no GPU. Set TORCH_INDEX to the index that pytorch.org gives for yours, and delete .nox/gpu."
 
 nox.options.sessions = ["lint", "tests"]
@@ -79,9 +80,21 @@ def gpu(session):
     session.run("pytest", "-m", "gpu", *session.posargs)
 
 
+def install_for_null_cards(session):
+    session.install("--constraint", pins_without_torch(session), *CUDA_BUILD, "--editable", ".[test]")
+
+
+@nox.session
+def cuda(session):
+    """Run the `gpu` tests on torch's CUDA build with null cards, and the example at its real size. No GPU is needed."""
+    install_for_null_cards(session)
+    arguments = session.posargs or PARALLEL
+    session.run("python", "-m", "tests.nullcuda", "-m", "pytest", "-m", "gpu", *arguments, env=NULL_CARDS)
+
+
 @nox.session
 def pretrained(session):
-    """Fine-tune two pretrained models in half of their memory. This downloads 600 MB."""
+    """Train pretrained models in half of their memory, and on two devices. This downloads 600 MB."""
     session.install(*PINNED, "--editable", ".[test]")
     session.run("pytest", "tests/pretrained", *session.posargs)
 
@@ -135,10 +148,10 @@ def lint(session):
 
 @nox.session
 def benchmarks(session):
-    """Measure against the targets: one module of `benchmarks/` with its arguments, or the quick ones."""
-    session.install(*PINNED, "--editable", ".[test]")
-    for name, *arguments in [session.posargs] if session.posargs else [[name] for name in QUICK_BENCHMARKS]:
-        session.run("python", "-m", f"benchmarks.{name}", *arguments)
+    """Run one module of `benchmarks/` with its arguments. By default, `real_size`: the steps on null cards."""
+    name, *arguments = session.posargs or ["real_size"]
+    install_for_null_cards(session)
+    session.run("python", "-m", f"benchmarks.{name}", *arguments)
 
 
 @nox.session(reuse_venv=False)

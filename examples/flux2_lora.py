@@ -43,6 +43,11 @@ def choose_devices(options):
     return f"Found {count} of {wanted} GPUs. Running on {wanted} simulated devices, which compute on the CPU."
 
 
+def summary_of(crossings):
+    count, mebibytes = sum(copy.count for copy in crossings), sum(copy.bytes for copy in crossings) / 2**20
+    return f"A forward pass makes {count} copies between devices, of {mebibytes:.1f} MiB in all. --trace lists them."
+
+
 def run(options, pairs):
     samples = encoding.samples_of(pairs, options)
     model = transformer.load(options)
@@ -53,7 +58,7 @@ def run(options, pairs):
 
     with autoplace.trace() as crossings, torch.no_grad():
         training.loss_of(model, samples[0], torch.Generator())
-    say(f"What crossed in one forward pass:\n{crossings}")
+    say(f"What crossed in one forward pass:\n{crossings}" if options.trace else summary_of(crossings))
 
     before, leads = training.evaluate(model, samples), replicas.rank() == 0
     steps = training.train(model, optimizer, samples, options, done)

@@ -138,6 +138,12 @@ class CudaRig(Rig):
     def __init__(self):
         super().__init__("cuda")
 
+    def used(self, device):
+        """Without cuBLAS's workspaces, which torch allocates at each thread's first product and then keeps."""
+        if torch.backends.cuda.is_built():
+            torch._C._cuda_clearCublasWorkspaces()
+        return super().used(device)
+
     @contextlib.contextmanager
     def _count(self):
         with CountTraffic() as mode:

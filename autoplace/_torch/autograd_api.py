@@ -1,6 +1,7 @@
 """Custom autograd functions, and backward passes."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
@@ -53,6 +54,16 @@ def own_backward(context: Any, *gradients: Any) -> Any:
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """A pass that fails drops the callback without calling it."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running pass has ended, even with an error."""
+
+    def held_by_the_pass() -> None:
+        pass
+
+    weakref.finalize(held_by_the_pass, callback).atexit = False
+    at_end_of_backward(held_by_the_pass)
 
 
 def hook_rest_of_node(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:

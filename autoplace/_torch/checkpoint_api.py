@@ -16,7 +16,7 @@ from autoplace._torch.autograd_api import context_in, outside_custom_function
 from autoplace._torch.support import find
 
 saved_tensor_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
-_nodes_made = find("torch._C._autograd:_get_sequence_nr")
+nodes_made = find("torch._C._autograd:_get_sequence_nr")
 _hooks_are_allowed = find("torch._C._autograd:_saved_tensors_hooks_is_enabled")
 _dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
 _dispatch_mode_at = find("torch._C:_get_dispatch_stack_at")
@@ -28,22 +28,23 @@ def region_mark() -> object:
 
     A non-reentrant region installs saved-tensor hooks. A reentrant one is the forward of a new autograd node.
     """
-    return saved_tensor_hooks(True) if outside_custom_function() else _nodes_made()
+    return saved_tensor_hooks(True) if outside_custom_function() else nodes_made()
 
 
 class Checkpoint:
     """A checkpointed region whose forward pass is running."""
 
-    def __init__(self, holder: Any, attribute: str) -> None:
-        self._holder, self._attribute = holder, attribute
+    def __init__(self, holder: Any, attribute: str, unpack: Any = None) -> None:
+        self.holder, self._attribute = holder, attribute
+        self.unpack = unpack  # the hook through which backward reads a non-reentrant region's tensors
 
     @property
     def recompute(self) -> Callable[..., Any]:
-        return getattr(self._holder, self._attribute)  # type: ignore[no-any-return]
+        return getattr(self.holder, self._attribute)  # type: ignore[no-any-return]
 
     @recompute.setter
     def recompute(self, function: Callable[..., Any]) -> None:
-        setattr(self._holder, self._attribute, function)
+        setattr(self.holder, self._attribute, function)
 
     @property
     def reentrant(self) -> bool:
@@ -52,11 +53,11 @@ class Checkpoint:
     @property
     def has_begun(self) -> bool:
         """A reentrant checkpoint reads its arguments' attributes before it has set itself up."""
-        return not self.reentrant or hasattr(self._holder, "tensor_indices")
+        return not self.reentrant or hasattr(self.holder, "tensor_indices")
 
     def take_random_states(self) -> dict[torch.device, torch.Tensor] | None:
         """The states that the caller must replay from now on. None if the user turned replaying off."""
-        context = self._holder
+        context = self.holder
         if not self.reentrant:  # its own replaying is part of `recompute`
             function: Any = self.recompute
             cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
@@ -72,13 +73,13 @@ class Checkpoint:
 
     def arguments(self) -> dict[int, torch.Tensor]:
         """By position, those that a reentrant recomputation gets as detached tensors."""
-        context = self._holder
+        context = self.holder
         return dict(zip(context.tensor_indices, context.to_save, strict=True)) if self.reentrant else {}
 
     def check_once_per_pass(self, lock: Any) -> None:
         """torch fetches a recomputation's inputs before it and checks its tensors after it. Both work only once."""
-        frame, checked, inputs = weakref.ref(self._holder), set(), {}
-        kind = type(self._holder)
+        frame, checked, inputs = weakref.ref(self.holder), set(), {}
+        kind = type(self.holder)
 
         def check(backward_pass: object) -> None:
             with lock:
@@ -94,7 +95,7 @@ class Checkpoint:
                     inputs[autograd_api.backward_pass()] = kind.get_inputs(frame())
                 return inputs[autograd_api.backward_pass()]
 
-        vars(self._holder).update(check_recomputed_tensors_match=check, get_inputs=get_inputs)
+        vars(self.holder).update(check_recomputed_tensors_match=check, get_inputs=get_inputs)
 
 
 def is_checkpointing(frame: FrameType) -> bool:
@@ -107,13 +108,13 @@ def running_checkpoints(frames: Iterable[FrameType]) -> Iterator[Checkpoint]:
         if frame.f_globals is _CHECKPOINTING and frame.f_code.co_name == "forward":  # noqa: SIM102
             if (context := context_in(frame)) is not None:
                 yield Checkpoint(context, "run_function")
-    for pack in _packing_hooks():
+    for pack, unpack in _all_saved_tensor_hooks():
         for cell in pack.__closure__ or () if getattr(pack, "__globals__", None) is _CHECKPOINTING else ():
             if "recompute_fn" in getattr(cell.cell_contents, "__dict__", ()):
-                yield Checkpoint(cell.cell_contents, "recompute_fn")
+                yield Checkpoint(cell.cell_contents, "recompute_fn", unpack)
 
 
-def _packing_hooks() -> list[Any]:
+def _all_saved_tensor_hooks() -> list[Any]:
     """All on this thread, innermost first. torch shows only the top of their stack."""
     found = []
     try:
@@ -123,7 +124,7 @@ def _packing_hooks() -> list[Any]:
     finally:
         for hooks in reversed(found):
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
-    return [pack for pack, _ in found]
+    return found
 
 
 def may_add_hooks() -> bool:

@@ -20,12 +20,20 @@ NEEDS_VALUES = (
     find(f"{_FAKES}:DynamicOutputShapeException", NotImplementedError),
 )
 HOST_ATTENTION = find("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
+HOST_ATTENTION_BACKWARD = find("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
+UNCHECKED_VIEW = find("torch:ops.aten._unsafe_view")
 GROUPED_PRODUCT = find("torch:ops.aten._grouped_mm.default")
 MATH_ATTENTION = find("torch:ops.aten._scaled_dot_product_attention_math")
 READ_NUMBER = find("torch:ops.aten._local_scalar_dense.default")
 without_function_modes = find("torch._C:DisableTorchFunction")
 without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
 tree_map_only = find("torch.utils._pytree:tree_map_only")
+
+
+def cuda_fuses_rms_norm() -> bool:
+    name = "aten::_fused_rms_norm"
+    has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+    return find("torch:ops.aten._fused_rms_norm", None) is not None and bool(has_kernel(name, "CUDA"))
 
 
 def fake_on_host(mode: Any, meta: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,7 @@ from autoplace._torch import (
     dispatch_stack,
     fake_api,
     module_api,
+    region_graph,
     storage_api,
     tensor_api,
 )
@@ -152,6 +153,36 @@ def _checkpoints_can_be_wrapped() -> bool:
     return all(_recomputation_can_be_wrapped(form, preserve) for form in (False, True) for preserve in (False, True))
 
 
+def _regions_can_be_recomputed_early() -> bool:
+    spans: list[region_graph.Span] = []
+    events: list[object] = []
+
+    def region(tensor: Tensor) -> Tensor:
+        events.append("run")
+        if spans:
+            return tensor.sin()
+        spans.extend(map(region_graph.Span, checkpoint_api.running_checkpoints([])))
+        result = tensor.sin()
+        spans[0].extend_to([result])
+        return result
+
+    def recompute_if_reached(gradient: Tensor) -> None:
+        assert spans[0].witness is not None
+        if region_graph.will_run(spans[0].witness):
+            spans[0].recall.recompute()
+        events.append("hook")
+
+    tensor = _ones(requires_grad=True)
+    middle = checkpoint(region, tensor, use_reentrant=False)
+    result = middle.sum()
+    is_linked = spans[0].leads_to([result])
+    result.register_hook(recompute_if_reached)
+    torch.autograd.grad(result, middle, retain_graph=True)
+    (gradient,) = torch.autograd.grad(result, tensor)
+    spans.clear()
+    return is_linked and events == ["run", "hook", "run", "hook"] and torch.equal(gradient, tensor.cos())
+
+
 def _backward_can_be_followed() -> bool:
     tensor, seen = _ones(requires_grad=True), list[object]()
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
@@ -217,9 +248,17 @@ CUSTOM_FUNCTIONS = Feature(
 CHECKPOINTING = Feature(
     "Gradient checkpointing of an attached model", _checkpoints_can_be_wrapped, "Or turn checkpointing off."
 )
+EARLY_RECOMPUTATION = Feature(
+    "Recomputing on one card while another runs backward",
+    _regions_can_be_recomputed_early,
+    "Until then the results are the same, and the cards take turns.",
+)
 STREAMING = Feature("Streaming", _backward_can_be_followed, "Or attach without stream.")
 PLANNING = Feature("plan", _trees_can_be_read)
 EXAMPLES = Feature("plan with an example", _steps_can_run_on_fakes, "Or plan without example.")
 PAGING = Feature("Paging", _storages_can_be_followed)
 
-FEATURES = (ATTACHING, MAPS, REPAIR, CUSTOM_FUNCTIONS, CHECKPOINTING, STREAMING, PLANNING, EXAMPLES, PAGING)
+FEATURES = (
+    *(ATTACHING, MAPS, REPAIR, CUSTOM_FUNCTIONS, CHECKPOINTING, EARLY_RECOMPUTATION),
+    *(STREAMING, PLANNING, EXAMPLES, PAGING),
+)

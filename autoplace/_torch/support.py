@@ -2,6 +2,7 @@
 
 import pkgutil
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -40,7 +41,17 @@ class Feature:
 
     def __init__(self, name: str, proof: Callable[[], bool], otherwise: str = "") -> None:
         self.name, self._proof, self._otherwise = name, proof, otherwise
-        self.proven = False
+        self.proven = self._has_failed = False
+
+    def works(self) -> bool:
+        """For a feature that only saves time, and so can be left out."""
+        try:
+            if not self._has_failed:
+                self.require()
+        except PlacementError as error:
+            self._has_failed = True
+            warnings.warn(str(error), stacklevel=2)
+        return self.proven
 
     def require(self) -> None:
         if self.proven:

@@ -19,11 +19,11 @@ from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.paging import session as paging
 from autoplace.paging.guards.patches import Patches
 from autoplace.paging.report.observer import Observer
-from autoplace.planning.settings import read_speeds
 from autoplace.runtime import attach as runtime
 from autoplace.runtime import weights
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.repair import everywhere
+from autoplace.transfer.speeds import read_speeds
 
 _lock = threading.RLock()
 

@@ -86,6 +86,7 @@ def parser() -> argparse.ArgumentParser:
     add("--lora-rank", type=_count, metavar="N", help="freeze the model and adapt its linear layers at this rank")
     add("--checkpointing", action="store_true", help="use gradient checkpointing")
     add("--accumulation", action="store_true", help="keep gradients from one call to the next")
+    add("--no-alternate", dest="alternate", action="store_false", help="give each card one stretch of blocks")
     add("--ddp", action="store_true", help="count DistributedDataParallel's buckets")
     add(
         "--optimizer",

@@ -18,6 +18,7 @@ from autoplace.hardware import links
 from autoplace.hardware.devices import CPU, accelerators
 from autoplace.planning.budgets import free_and_total
 from autoplace.text.sizes import format_size
+from autoplace.transfer import speeds
 
 _LIBRARIES = ("accelerate", "transformers", "diffusers", "peft", "kernels", "bitsandbytes", "torchao", "optimum-quanto")
 
@@ -89,7 +90,7 @@ def _describe(device: torch.device) -> str:
 def _copy(source: torch.device, target: torch.device) -> str:
     if not all(links.delivers(source, target, count) for count in (16, 1 << 20)):
         raise PlacementError(f"it arrived with other values. {links.REMEDY}")
-    return f"{links.bytes_per_second(source, target) / 1e9:.1f} GB/s"
+    return f"{speeds.bytes_per_second(source, target) / 1e9:.1f} GB/s"
 
 
 def _try_process_group() -> str:

@@ -78,6 +78,7 @@ def _plan(options: argparse.Namespace) -> Plan:
         speeds,
         options.accumulation,
         options.ddp,
+        options.alternate,
     )
     source = configs.Source(options.model, options.revision, options.trust_remote_code, options.dtype)
     components, notes, cast = configs.build(source)

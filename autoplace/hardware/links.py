@@ -1,8 +1,7 @@
-"""The links between devices: how fast copies are, and whether they arrive, which a faulty driver or IOMMU prevents."""
+"""Whether copies between devices arrive, which a faulty driver or IOMMU prevents."""
 
 import contextlib
 import itertools
-import time
 from collections.abc import Iterable
 
 import torch
@@ -28,18 +27,3 @@ def check_links(devices: Iterable[torch.device]) -> None:
         with contextlib.suppress(torch.OutOfMemoryError):  # moving the weights reports a full device better
             if not delivers(source, target):
                 raise PlacementError(f"A copy from {source} to {target} arrived with other values. {REMEDY}")
-
-
-def bytes_per_second(source: torch.device, target: torch.device, nbytes: int = 32 << 20) -> float:
-    """The best of a few copies, through pinned memory if the host is one end."""
-    ends = [torch.zeros(nbytes, dtype=torch.uint8, device=device) for device in (source, target)]
-    with contextlib.suppress(RuntimeError):  # not every backend can pin
-        ends = [end.pin_memory() if end.is_cpu else end for end in ends]
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        ends[1].copy_(ends[0])
-        for device in filter(is_accelerator, (source, target)):
-            torch.accelerator.synchronize(device.index)
-        times.append(time.perf_counter() - start)
-    return nbytes / min(times)

@@ -28,8 +28,9 @@ def plan(
     speeds: Mapping[str, float] | None = None,
     accumulation: bool = False,
     ddp: bool = False,
+    alternate: bool = True,
 ) -> Plan:
-    """Choose the contiguous cuts that leave the fullest device as empty as it can be.
+    """Choose a device map: the cuts that leave the fullest device emptiest, or blocks that alternate if that is faster.
 
     The model is left as it was, and may be on the meta device. Raises `DoesNotFitError` if no cut fits.
 
@@ -48,16 +49,17 @@ def plan(
         fixed: Devices for some components or modules, such as `{"text_encoder": "cpu"}`.
         stream: Let as few frozen blocks as will do wait on the host. A `"cpu"` budget then limits those, except
             for weights that are mapped from files. If RAM cannot cache these, a warning gives the disk's time.
-        speeds: For the estimate of streaming's slowdown, as in `{"link": 24e9, "flops": 150e12}`. By default they are
-            measured, if the device is here. `"disk"` may be given too, or alone, and is otherwise taken as 2e9.
+        speeds: For alternating and for the estimates of time, as in `{"link": 24e9, "flops": 150e12}`. By default they
+            are measured, if the devices are here. `"disk"` may be given too, or alone, and is otherwise taken as 2e9.
         accumulation: Gradients are kept from one call to the next.
         ddp: Count DistributedDataParallel's buckets, which are a second copy of the gradients.
+        alternate: Let checkpointed blocks take turns on the cards. With `False`, each card gets one stretch.
     """
     # The solver would double the time of `import autoplace`.
     from autoplace.planning.solve.problem import Problem
     from autoplace.planning.solve.solver import best_plan
 
-    settings = checked_settings(train, lora_rank, optimizer, assume_dtype, stream, speeds, accumulation, ddp)
+    settings = checked_settings(train, lora_rank, optimizer, assume_dtype, stream, speeds, accumulation, ddp, alternate)
     problem = Problem(model, max_memory, example, no_split, fixed)
     found = best_plan(problem, settings)
     if warning := lack_of_margin(problem.budgets):

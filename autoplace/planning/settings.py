@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from autoplace.errors import PlacementError
+from autoplace.transfer.speeds import Speeds, read_speeds
 
 
 class Optimizer(NamedTuple):
@@ -41,11 +42,6 @@ FOUR_BITS = ("nf4", "fp4", "int4")
 _PACKED_TYPES = {"float4_e2m1fn_x2": "fp4", "int4": "int4", "uint4": "int4", "quint4x2": "int4"}
 
 
-class Speeds(NamedTuple):
-    link: float  # bytes a second from the host
-    flops: float
-
-
 class Settings(NamedTuple):
     train: bool
     lora_rank: int | None
@@ -57,6 +53,7 @@ class Settings(NamedTuple):
     accumulation: bool = False
     ddp: bool = False
     disk: float = DISK_SPEED
+    alternate: bool = True
 
     def describe(self) -> str:
         parts = ["training" if self.train else "inference"]
@@ -95,7 +92,10 @@ def checked_settings(
     speeds: object = None,
     accumulation: object = False,
     ddp: object = False,
+    alternate: object = True,
 ) -> Settings:
+    if not isinstance(alternate, bool):
+        raise PlacementError(f"alternate={alternate!r} is not True or False. The plan chooses the turns' length.")
     if not isinstance(stream, bool):
         raise PlacementError(f"stream={stream!r} is not True or False. To name the modules, give them to attach.")
     if not isinstance(train, bool):
@@ -109,7 +109,7 @@ def checked_settings(
             raise PlacementError(f"{name}=True is for training. Add train=True, or leave it out.")
     disk, others = _split_speeds(speeds)
     settings = Settings(train, lora_rank, _optimizer(optimizer), _stored_type(assume_dtype), stream, others)
-    return settings._replace(accumulation=bool(accumulation), ddp=bool(ddp), disk=disk)
+    return settings._replace(accumulation=bool(accumulation), ddp=bool(ddp), disk=disk, alternate=alternate)
 
 
 def _split_speeds(given: object) -> tuple[float, Speeds | None]:
@@ -130,18 +130,6 @@ def _stored_type(given: object) -> torch.dtype | str | None:
     raise PlacementError(
         f"assume_dtype={given!r} is not a type for weights. "
         "Give one such as torch.bfloat16, torch.float8_e4m3fn, torch.int8, 'nf4' or 'int4'."
-    )
-
-
-def read_speeds(given: object) -> Speeds | None:
-    if given is None:
-        return None
-    is_whole = isinstance(given, Mapping) and set(given) == set(Speeds._fields)
-    if isinstance(given, Mapping) and is_whole and all(_is_number(x) and 0 < x < math.inf for x in given.values()):
-        return Speeds(**given)
-    raise PlacementError(
-        f"speeds={given!r} is not understood. Give the bytes and the FLOPs of a second, "
-        "as in {'link': 24e9, 'flops': 150e12}."
     )
 
 

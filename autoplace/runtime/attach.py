@@ -12,7 +12,7 @@ from autoplace.hardware.devices import DeviceLike
 from autoplace.hardware.links import check_links
 from autoplace.interop import hf_device_map, hub_kernels
 from autoplace.interop import hooks as library_hooks
-from autoplace.runtime import weights
+from autoplace.runtime import overflow, weights
 from autoplace.runtime.calls import hooks as module_hooks
 from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.modules.state import ModuleState, Root, state_of
@@ -50,6 +50,8 @@ def attach(
         proofs.MAPS.require()
     maps = {} if device_map is None else read_map(components, device_map)
     planned = device_map._streamed_for(components) if isinstance(device_map, MapSource) and stream is False else []
+    if isinstance(device_map, MapSource) and (ahead := device_map._regions_ahead()) is not None:
+        options.ahead, options.alternates = ahead, True
     place_and_hook(components, options, extra_methods, maps, planned or stream, bool(planned))
     return model
 
@@ -137,6 +139,7 @@ def _remove(modules: list[nn.Module]) -> None:
         module_hooks.uninstall(module)
         if not state.root:
             continue
+        overflow.GUARD.remove_user(state.options)
         if state.options.everywhere:
             everywhere.stop(module)
         dispatched = all(library_hooks.still_right(*entry) for entry in state.root.dispatch_hooks.items())

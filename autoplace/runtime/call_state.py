@@ -10,6 +10,7 @@ from autoplace._torch import autograd_api, module_api
 from autoplace.hardware.devices import CPU, DeviceSwitch
 from autoplace.runtime.arguments.copy_cache import CopyCache
 from autoplace.runtime.checkpointing.regions import OpenRegions, Region
+from autoplace.runtime.checkpointing.relay import Relay
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.streaming.schedule import Schedule
 from autoplace.runtime.undo import Undo
@@ -72,6 +73,7 @@ class Call:
     def __init__(self, scope: Scope, replaying: Region | None = None, latest_home: torch.device | None = None) -> None:
         self.scope, self.latest_home = scope, latest_home
         self.regions = OpenRegions(replaying)
+        self.relay: Relay | None = None  # for a call that trains on several cards
         self.copies = CopyCache(self.regions)
         self.at_operands = DeviceSwitch()  # in code that spans devices, the current device follows the tensors
         self.undo: Undo = []
@@ -86,6 +88,7 @@ class Call:
 
     def close(self, result: object = None) -> None:
         self.copies.clear()
+        self.relay = None
         for schedule in self._schedules:
             schedule.end_call(result)
 

@@ -1,38 +1,15 @@
 """Makes optimizer state follow its weight. Repair cannot: torch's `foreach` path compares devices beforehand."""
 
-import weakref
-from typing import Any
-
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from autoplace import transfer
 from autoplace._torch import mode_stack
-
-_users: weakref.WeakSet[Any] = weakref.WeakSet()
-_handles: list[RemovableHandle] = []
-
-
-def follow_weights(user: object) -> None:
-    """Bring state to its weight before each step of any optimizer, for as long as `user` lives."""
-    _users.add(user)
-    if not _handles:
-        _handles.append(register_optimizer_step_pre_hook(_before_step))
-
-
-def stop_following(user: object) -> None:
-    _users.discard(user)
-    if not _users and _handles:
-        _handles.pop().remove()
-
-
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if _users and not torch.compiler.is_compiling():
-        _bring_to_weights(optimizer)
+from autoplace.runtime.step_hooks import StepHook
 
 
 def _bring_to_weights(optimizer: torch.optim.Optimizer) -> None:
+    if torch.compiler.is_compiling():
+        return
     with mode_stack.without_modes():
         away = [
             (state, key, weight)
@@ -50,3 +27,6 @@ def _bring_to_weights(optimizer: torch.optim.Optimizer) -> None:
 def _belongs_on_host(value: torch.Tensor) -> bool:
     """A step count, or the state of an optimizer that pages or offloads it."""
     return value.is_cpu and (value.dim() == 0 or getattr(value, "is_paged", False) or value.is_pinned())
+
+
+FOLLOWS_WEIGHTS = StepHook(_bring_to_weights)

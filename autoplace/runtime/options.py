@@ -13,7 +13,7 @@ from autoplace.hardware.devices import existing_device
 from autoplace.structure.device_map import DeviceMap
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Options:
     outputs: str | torch.device
     skip_keys: frozenset[str]
@@ -21,6 +21,8 @@ class Options:
     hooks: str
     pin: float = 0.4
     everywhere: bool = False
+    ahead: int = 1  # how many checkpointed regions a card may recompute before backward reaches them
+    alternates: bool = False  # a plan has its blocks take turns, so tensors go back and forth on purpose
     is_implicit: bool = False  # `enable()` attached the model, and the script does not know
     device_map: DeviceMap | None = None
     warned: set[str] = dataclasses.field(default_factory=set)

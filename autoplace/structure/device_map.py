@@ -34,6 +34,10 @@ class MapSource(abc.ABC):
     def _streamed_for(self, components: Mapping[str, nn.Module]) -> list[str]:
         """The names that the streamed modules have in these components."""
 
+    @abc.abstractmethod
+    def _regions_ahead(self) -> int | None:
+        """If blocks alternate: how many regions a card has room to recompute before backward reaches them."""
+
 
 def read_map(components: Mapping[str, nn.Module], given: object) -> dict[str, DeviceMap]:
     """Check a map, a device or a plan against the model, and give each component its own part."""

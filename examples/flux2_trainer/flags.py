@@ -27,6 +27,7 @@ def parse(arguments=None, description=None):
         "--memory", type=amount, help="what training may use of each GPU, such as 20GiB or 80%% (default: what is free)"
     )
     add("--cpu-encoder", action="store_true", help="run the text encoder on the CPU, which is far slower")
+    add("--trace", action="store_true", help="list what one forward pass copies between devices")
     add("--resume", action="store_true", help="go on from the last save in --output, up to --steps in all")
     add("--save-every", type=positive(int), default=100, help="steps between saves (default: 100)")
     add("--rank", type=positive(int), default=16, help="the LoRA's rank (default: 16)")

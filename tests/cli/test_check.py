@@ -7,6 +7,7 @@ from autoplace.errors import PlacementError
 from autoplace.paging.card import Card
 from autoplace.runtime.checkpointing import recompute
 from autoplace.testing import simulate
+from tests import nullcuda
 from tests.rig import DeliversZeros
 
 PAGING_CHECKS = check_paging.checks
@@ -16,6 +17,10 @@ PAGING_CHECKS = check_paging.checks
 def run(capsys, monkeypatch, request):
     if "gpu" not in request.keywords:
         monkeypatch.setattr(check_paging, "checks", lambda devices: ())  # they are slow, and have tests of their own
+    elif nullcuda.is_on():  # null cards launch a Triton kernel, but give it no values
+        monkeypatch.setattr(
+            check_paging, "checks", lambda devices: [x for x in PAGING_CHECKS(devices) if "Triton" not in x[0]]
+        )
 
     def run():
         code, out = main(["check"]), capsys.readouterr().out

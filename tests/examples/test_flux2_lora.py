@@ -168,7 +168,7 @@ def test_a_real_model_is_refused_without_a_gpu(example, data, saved_pipeline, mo
 
 
 def test_the_default_run_learns_and_saves_an_adapter_that_diffusers_loads(tmp_path):
-    command = [sys.executable, EXAMPLES / "flux2_lora.py", "--steps=8"]
+    command = [sys.executable, EXAMPLES / "flux2_lora.py", "--steps=8", "--trace"]
     result = subprocess.run(command, cwd=tmp_path, env=NO_GPU, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "simulated devices" in result.stdout
@@ -211,7 +211,7 @@ def test_two_streaming_replicas_have_the_gradients_of_one_process(sim, example, 
     arguments = [f"--data={data}", "--steps=3", "--memory=1200KiB"]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [sys.executable, *launch, f"--master-port={free_port()}", EXAMPLES / "flux2_lora.py", *arguments]
-    result = subprocess.run(command, env=NO_GPU, capture_output=True, text=True, timeout=600)
+    result = subprocess.run([*command, "--trace"], env=NO_GPU, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert re.search(r"What crossed.*upload", result.stdout, re.DOTALL)
 

@@ -125,24 +125,15 @@ def test_the_recording_stops_growing(monkeypatch):
 
 
 def test_the_device_is_measured_once_unless_speeds_are_given(monkeypatch):
-    calls, measure = [], costs._measure
+    calls, measure = [], costs.speeds.flops_per_second
     monkeypatch.setattr(costs, "_measured", {})
-    monkeypatch.setattr(costs, "_measure", lambda *args: calls.append(1) or measure(*args))
+    monkeypatch.setattr(costs.speeds, "flops_per_second", lambda *args: calls.append(1) or measure(*args))
     small_devices(256 * KIB)
     for speeds, count in ((SPEEDS, 0), (None, 1), (None, 1)):
         with autoplace.enable(speeds=speeds):
             values()
             page_everything_out()
             assert len(calls) == count and min(MODE.ledger.cards[0].schedule.rates) > 0
-
-
-@pytest.mark.parametrize(("flops", "last_side"), [(1e8, 128), (1e10, 512), (1e14, 2896)])
-def test_a_slow_device_is_measured_with_a_small_matrix(monkeypatch, flops, last_side):
-    sides = []
-    monkeypatch.setattr(costs.links, "bytes_per_second", lambda *args: 1e9)
-    monkeypatch.setattr(costs, "_time_product", lambda device, side: sides.append(side) or 2 * side**3 / flops)
-    assert costs._measure(torch.device("cpu"), 32 << 20).flops == pytest.approx(flops)
-    assert sides[-1] == last_side
 
 
 @pytest.mark.parametrize("seed", range(5))

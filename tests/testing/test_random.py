@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests import nullcuda
 from tests.rig import CPU, same
 
 DRAWS = {
@@ -20,6 +21,8 @@ DRAWS = {
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_device_draws_from_its_own_stream(rig, name):
+    if name == "attention" and nullcuda.is_on():
+        pytest.skip("null cards leave out the dropout of fused attention")
     draw = DRAWS[name]
     torch.manual_seed(1)
     alone = draw(rig.b)

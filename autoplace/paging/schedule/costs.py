@@ -4,59 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from autoplace._torch import operator_api
-from autoplace.hardware import links
 from autoplace.hardware.devices import CPU
+from autoplace.transfer import speeds
+from autoplace.transfer.speeds import Product, Speeds
 
 Count = Callable[[Sequence[Any]], int]  # from an operator's arguments to its floating-point operations
 
-
-class Rates(NamedTuple):
-    link: float  # bytes a second, each way
-    flops: float
-
-
-_USUAL = Rates(link=12e9, flops=50e12)  # for a device that is too full to be measured
-_FIRST_SIDE = 128
-_LONG_ENOUGH = 0.02  # seconds, for a product whose time says how fast the device is
-_measured: dict[torch.device, Rates] = {}
+_USUAL = Speeds(link=12e9, flops=50e12)  # for a device that is too full to be measured
+_LARGE_PRODUCT = Product(torch.float16, 4096, 4096, 4096)
+_measured: dict[torch.device, Speeds] = {}
 
 
-def rates_of(device: torch.device, given: Mapping[str, float], capacity: int) -> Rates:
+def rates_of(device: torch.device, given: Mapping[str, float], capacity: int) -> Speeds:
     """What the user gave, and for the rest what the device is measured to do, once for the process."""
     if not {"link", "flops"} <= given.keys() and device not in _measured:
+        room = max(min(capacity // 128, 32 << 20), 1)
         with contextlib.suppress(RuntimeError), operator_api.unobserved():
-            _measured[device] = _measure(device, min(capacity // 128, 32 << 20))
+            link = speeds.bytes_per_second(CPU, device, room)
+            _measured[device] = Speeds(link, speeds.flops_per_second(device, _LARGE_PRODUCT, room))
     found = _measured.get(device, _USUAL)
-    return Rates(given.get("link", found.link), given.get("flops", found.flops))
-
-
-def _measure(device: torch.device, nbytes: int) -> Rates:
-    """Time a copy and a matrix product within `nbytes`. The matrix starts small, so a slow device answers quickly."""
-    link = links.bytes_per_second(CPU, device, max(nbytes, 1))
-    largest = max(math.isqrt(nbytes // 4) // 16 * 16, 16)
-    side = min(_FIRST_SIDE, largest)
-    while (seconds := _time_product(device, side)) < _LONG_ENOUGH and side < largest:
-        side = min(2 * side, largest)
-    return Rates(link, 2 * side**3 / seconds)
-
-
-def _time_product(device: torch.device, side: int) -> float:
-    matrix = torch.ones(side, side, dtype=torch.float16, device=device)
-    times = []
-    for _ in range(3):
-        torch.accelerator.synchronize(device.index)
-        start = time.perf_counter()
-        torch.mm(matrix, matrix)
-        torch.accelerator.synchronize(device.index)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return Speeds(given.get("link", found.link), given.get("flops", found.flops))
 
 
 def flop_counter(name: str) -> Count | None:

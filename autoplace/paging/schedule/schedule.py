@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from autoplace.paging.page import HERE, OUT, Page
-from autoplace.paging.schedule.costs import Rates
 from autoplace.paging.schedule.cursor import Cursor
 from autoplace.paging.schedule.recording import Recording
 from autoplace.paging.schedule.victims import Victims, distance
 from autoplace.paging.schedule.wanted import Wanted
+from autoplace.transfer.speeds import Speeds
 
 _CAUTION = 0.8  # compute is taken to be this much shorter than estimated, so that uploads start early
 _SOON = 3  # a page that is due within so many operators is not worth listing as a victim
@@ -22,7 +22,7 @@ _SAME_SIZES = 32  # operators of the recorded size, after which a batch is taken
 
 
 class Schedule:
-    def __init__(self, pages: Mapping[int, Page], rates: Rates) -> None:
+    def __init__(self, pages: Mapping[int, Page], rates: Speeds) -> None:
         self.rates, self._pages = rates, pages
         self.is_stale = True  # the dues must be worked out afresh
         self.leaving_bytes = 0

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from autoplace._torch import fake_api
 from autoplace.hardware.attention_rule import Kernels, why_unfused
 from autoplace.hardware.autocast_rules import widened_arguments
+from autoplace.hardware.devices import accelerator_type
 from autoplace.planning.profile.fake_ops import ShapesOnly
 
 
@@ -37,6 +38,7 @@ class AcceleratorKernels(TorchFunctionMode):
         self.shapes, self.kernels = shapes, kernels
         self.unfused: dict[str, None] = {}  # why attention took the math kernel
         self._address: Address | None = None
+        self._fuses_rms_norm = accelerator_type() == "cuda" and fake_api.cuda_fuses_rms_norm()
 
     @property
     def wanted_an_address(self) -> bool:
@@ -51,12 +53,22 @@ class AcceleratorKernels(TorchFunctionMode):
             args, kwargs = widened_arguments(getattr(func, "__name__", ""), args, kwargs)
         if func is functional.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
+        if func in (functional.rms_norm, torch.rms_norm) and self._fuses_rms_norm:
+            return self._rms_norm(*args, **kwargs)
         if func in (Tensor.numpy, Tensor.__array__):
             args = self.shapes.values_of(args[0]), *args[1:]
         if func is Tensor.data_ptr and self.shapes.made(args[0]):
             self._address = Address()
             return self._address
         return _STAND_INS.get(func, func)(*args, **kwargs)
+
+    def _rms_norm(
+        self, input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+    ) -> Any:
+        if self.shapes.made(input) and (weight is None or weight.dtype == input.dtype):
+            # It reads, writes and saves as much as layer norm does, which the CPU fuses too.
+            return torch.native_layer_norm(input, normalized_shape, weight, None, 1e-6)[0]
+        return functional.rms_norm(input, list(normalized_shape), weight, eps)
 
     def _attention(
         self,

@@ -124,8 +124,8 @@ def _report_calls(module: nn.Module, unit: int, recorder: Recorder) -> None:
     def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
         recorder.enter_unit(unit, (args, kwargs))
 
-    def leave(*_: object) -> None:
-        recorder.stack.pop()
+    def leave(_: nn.Module, args: Any, result: Any) -> None:
+        recorder.leave_unit(result)
 
     # TorchScript refuses these methods, though a call from Python runs the hooks.
     nn.Module.register_forward_pre_hook(module, enter, with_kwargs=True, prepend=True)

@@ -13,16 +13,18 @@ from torch import Tensor
 from autoplace import transfer
 from autoplace._torch import fake_api
 from autoplace.hardware.devices import CPU
-from autoplace.planning.profile.cpu_speed import Work, work_of
 from autoplace.planning.profile.fake_ops import ShapesOnly, operands
 from autoplace.planning.profile.places import Places
+from autoplace.planning.profile.regions import RegionLog
 from autoplace.planning.profile.timeline import HOST, Allocation, Timeline
+from autoplace.planning.profile.work import Effort, Flops, Work, effort_of, work_of
 from autoplace.structure.containers import tensors_in
 from autoplace.structure.placement_rule import claim_of
 
 aten = torch.ops.aten
 _ASK_DEVICE = torch.ops.prim.device.default  # only fake tensors are asked this way
 _META = torch.device("meta")
+_READING_VALUES = (fake_api.READ_NUMBER, aten.nonzero.default, aten.equal.default, aten.masked_select.default)
 _INDEXING = (aten.index.Tensor, aten.index_put.default)
 
 
@@ -46,9 +48,12 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
         self.learnt: set[int] = set()  # units that got a gradient
         self.work = collections.defaultdict[int, Work](collections.Counter)
         self.forward_flops = collections.Counter[int]()
+        self.efforts = collections.defaultdict[int, Effort](Effort)
+        self.regions = RegionLog(lambda: (self._clock, self._total))
         self.recomputed = collections.defaultdict[int, set[int]](set)  # the units in each checkpointed region
         self.live_bytes = collections.Counter[int]()
         self.stack: list[int] = []  # of the units that are running
+        self._in_region: list[bool] = []  # for each of those calls
         self.parents: list[int] = []
         self.requested: int | None = None  # the place whose device the running function was given
         self._outside_gradients: dict[Tensor, Tensor | None] = {}  # of leaves that no module holds
@@ -116,6 +121,12 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
             self._latest = unit
             self.receive(unit, inputs)
         self.stack.append(unit)
+        self._in_region.append(not self._in_backward and self.regions.enter(unit, tensors_in(inputs)))
+
+    def leave_unit(self, result: object) -> None:
+        self.stack.pop()
+        if self._in_region.pop():
+            self.regions.leave(tensors_in(result))
 
     def enter_parent(self, parent: int, inputs: object) -> None:
         self.parents.append(parent)
@@ -134,6 +145,7 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
         self._note_moment(place)
 
     def run_backward(self, loss: Tensor) -> None:
+        self.regions.end_forward()
         self._in_backward = True
         with torch.no_grad():
             fake_api.run_backward(loss)
@@ -176,13 +188,30 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
                 self._copy(tensor, place)
         for tensor in () if writes else operands([result]):
             self.hold(tensor, place)
-        self.work[place].update(work := work_of(op, args, kwargs, result))
-        if node is None:
-            self.forward_flops[place] += sum(work.values())
-        elif self.stack:
-            self.recomputed[node].add(place)
+        self._note_work(op, work_of(op, args, kwargs, result), inputs, operands([result]), place, node)
         self._note_moment(place)
         return result
+
+    def _note_work(
+        self,
+        op: Any,
+        work: Flops,
+        inputs: list[Tensor],
+        results: list[Tensor],
+        place: int,
+        node: int | None,
+    ) -> None:
+        effort = effort_of(op, work, inputs, results)
+        self.work[place].update(work)
+        self.efforts[place].add(effort)
+        if node is None:
+            self.forward_flops[place] += sum(work.values())
+            return
+        # A list that becomes a tensor is uploaded, and torch waits for that copy.
+        stops_the_host = op in _READING_VALUES or (op is aten.lift_fresh.default and results[0].dim() > 0)
+        self.regions.count(node, place, effort, stops_the_host)
+        if self.stack:
+            self.recomputed[node].add(place)
 
     def _place_for(self, inputs: list[Tensor], node: int | None, follows_first: bool) -> int:
         if self.stack:

@@ -22,17 +22,19 @@ from autoplace.interop import checkpoint_switch
 from autoplace.planning.inventory import Inventory, denoisers
 from autoplace.planning.profile import fake_weights
 from autoplace.planning.profile.accelerator_kernels import AcceleratorKernels
-from autoplace.planning.profile.cpu_speed import Work
 from autoplace.planning.profile.device_requests import DeviceRequests
 from autoplace.planning.profile.fake_ops import ShapesOnly
 from autoplace.planning.profile.guesses import Guesses, Site
 from autoplace.planning.profile.memory_recorder import Recorder
 from autoplace.planning.profile.places import Places
+from autoplace.planning.profile.regions import RegionRecord
 from autoplace.planning.profile.timeline import HOST, Timeline
 from autoplace.planning.profile.undo import undone_afterwards
+from autoplace.planning.profile.work import Effort, Work
 from autoplace.planning.units import Unit
 from autoplace.structure.components import placement_suspended
 from autoplace.structure.containers import Kind, kind_of, leaves, tensors_in
+from autoplace.transfer.speeds import Product
 
 _MOST_GUESSES = 12  # each costs a run
 
@@ -46,6 +48,13 @@ class Recording(NamedTuple):
     places: Places
     timeline: Timeline
     left: dict[int, int]  # each place's bytes when the optimizer steps
+    efforts: dict[int, Effort]  # by place
+    regions: list[RegionRecord]
+
+    def efforts_by_unit(self, devices: Sequence[torch.device]) -> Iterator[tuple[Effort, int]]:
+        """Each with a unit on whose device it is made, when the units are on these."""
+        unit_of = self.places.units_of(devices).tolist()
+        return ((effort, unit_of[place]) for place, effort in self.efforts.items() if unit_of[place] != HOST)
 
 
 class Profile(NamedTuple):
@@ -54,10 +63,19 @@ class Profile(NamedTuple):
     learnt: set[int]  # those that got a gradient
     work: list[Work]
     forward_flops: list[int]
-    regions: list[set[int]]  # the units that are recomputed together
+    recomputed_together: list[set[int]]  # units, under any kind of checkpointing
     guessed_at: list[str]
     untried: int  # how many of those had only one answer tried
     unfused: list[str]  # why attention takes the math kernel
+
+    @property
+    def regions(self) -> list[RegionRecord]:
+        return self.recordings[0].regions
+
+    def main_product(self) -> Product | None:
+        """The one that has most of the FLOPs."""
+        total: Work = sum(self.work, collections.Counter())
+        return max(total, key=total.__getitem__, default=None)
 
 
 def examples_by_component(example: object, components: Mapping[str, nn.Module]) -> dict[str, Example]:
@@ -166,7 +184,10 @@ def _run_once(
                 del fakes, inputs
             except Exception as error:
                 raise PlacementError(_explain(name or type(model).__name__, error, kernels)) from error
-        recording = Recording(recorder.places, recorder.timeline(), dict(recorder.live_bytes))
+            finally:
+                recorder.regions.end_forward()
+        left = dict(recorder.live_bytes)
+        recording = Recording(recorder.places, recorder.timeline(), left, recorder.efforts, recorder.regions.records)
         del kept
     work: list[Work] = [collections.Counter() for _ in units]
     forward_flops = [0] * len(units)

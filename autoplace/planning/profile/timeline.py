@@ -29,7 +29,8 @@ class Allocation:
 class Timeline:
     def __init__(self, allocations: Iterable[Allocation], moments: Sequence[tuple[int, int]]) -> None:
         """`moments` are the times at which a device may peak, in order, each with the place at work then."""
-        times = np.array([time for time, _ in moments], dtype=np.int64)
+        times = self._times = np.array([time for time, _ in moments], dtype=np.int64)
+        self._more = np.zeros(len(times))  # bytes at each moment, on the device that is at work then
         self._working = np.array([place for _, place in moments], dtype=np.int64)
         allocations = list(allocations)
         spans = np.searchsorted(times, np.array([(x.born, x.died) for x in allocations]).reshape(-1, 2)).tolist()
@@ -51,11 +52,32 @@ class Timeline:
         twin._owner, twin._copy_of = unit_of_place[self._owner], unit_of_place[self._copy_of]
         return twin
 
+    def with_more(self, spans: Iterable[tuple[int, int, int]]) -> Self:
+        """As if the device at work held so many more bytes, from the first time of each span to its last."""
+        twin = copy.copy(self)
+        twin._more = np.zeros(len(self._times))
+        for first, last, nbytes in spans:
+            twin._more[self._moments(first, last)] += nbytes
+        return twin
+
+    def peaks_within(self, joins: Ints, spans: Iterable[tuple[int, int]]) -> list[float]:
+        """From the first time of each span to its last, for a device with the units that have 0 in `joins`."""
+        live, _ = self._live(joins, 1)
+        return [float(live[self._moments(first, last)].max(initial=0)) for first, last in spans]
+
+    def _moments(self, first: int, last: int) -> slice:
+        return slice(int(np.searchsorted(self._times, first)), int(np.searchsorted(self._times, last, "right")))
+
     def peak_by_prefix(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
         """A device's peak bytes and received bytes at each stage, when unit u is on it from stage `joins[u]` on.
 
         A unit that never joins has `stages` there.
         """
+        live, received = self._live(joins, stages)
+        return live.max(axis=0, initial=0), received
+
+    def _live(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
+        """The bytes by moment and stage, and those received. A moment at which another device works has 0."""
         joins, width = np.append(joins, stages), stages + 1  # the host never joins
         held_from = np.minimum.reduceat(joins[self._users], self._user_starts)
         held_until = np.maximum(joins[self._copy_of], held_from)
@@ -70,6 +92,7 @@ class Timeline:
         held_from, held_until = held_from[held], held_until[held]
         corners = np.concatenate([first + held_from, end + held_from, first + held_until, end + held_until])
         changes = np.bincount(corners, np.concatenate([nbytes, -nbytes, -nbytes, nbytes]), row[-1] + width)
-        live = changes.reshape(-1, width).cumsum(axis=0).cumsum(axis=1)[:-1, :-1]
-        peaks = live.max(axis=0, initial=0, where=counts_from[matters, None] <= np.arange(stages))
-        return peaks.astype(np.float64), received.cumsum()[:-1].astype(np.float64)
+        live = changes.reshape(-1, width).cumsum(axis=0).cumsum(axis=1)[:-1, :-1] + self._more[matters, None]
+        by_moment = np.zeros((len(matters), stages))
+        by_moment[matters] = np.where(counts_from[matters, None] <= np.arange(stages), live, 0)
+        return by_moment, received.cumsum()[:-1].astype(np.float64)

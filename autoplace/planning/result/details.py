@@ -63,6 +63,22 @@ class Streaming(NamedTuple):
     mapped: Mapped | None = None
 
 
+class OneCut(NamedTuple):
+    """The layout that alternating blocks have replaced."""
+
+    seconds: float
+    cuts: list[str]  # the module with which each later card would begin
+
+
+class StepTime(NamedTuple):
+    """Of checkpointed training on several cards."""
+
+    seconds: float
+    basis: str
+    ahead: int  # how many regions a card has room to recompute before backward reaches them
+    one_cut: OneCut | None  # None if the plan is that layout
+
+
 class Details(NamedTuple):
     """What a plan knows beyond its map."""
 
@@ -75,6 +91,7 @@ class Details(NamedTuple):
     cpu_estimates: dict[str, CpuEstimate]  # by component
     notes: list[str]
     streaming: Streaming | None = None
+    step_time: StepTime | None = None
 
 
 def place_of(device: torch.device) -> Place:

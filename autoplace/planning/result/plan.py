@@ -12,7 +12,7 @@ from torch import nn
 
 from autoplace.errors import PlacementError
 from autoplace.planning.result import schema
-from autoplace.planning.result.details import Details, Place
+from autoplace.planning.result.details import Details, Place, StepTime
 from autoplace.planning.result.text_view import as_text
 from autoplace.planning.result.verify import map_for, names_in
 from autoplace.structure.components import relative
@@ -58,6 +58,11 @@ class Plan(MapSource):
         return {load.device: load.peak for load in self._details.loads} if self._details else {}
 
     @property
+    def step_seconds(self) -> float | None:
+        """The expected time of a training step. Only a checkpointed step on several cards of known speed has one."""
+        return self._details.step_time.seconds if self._details and self._details.step_time else None
+
+    @property
     def split_spec(self) -> dict[str, SplitPoint]:
         """The cuts, for `torch.distributed.pipelining.pipeline`: the module with which each later stage begins."""
         from torch.distributed.pipelining import SplitPoint
@@ -66,6 +71,8 @@ class Plan(MapSource):
             raise PlacementError("A bare map does not say in which order its modules run. Use autoplace.plan().")
         if "" not in self._details.components:
             raise PlacementError(f"Stages are cut from one component. Choose one, as in {self._example()}.split_spec.")
+        if self._details.step_time and self._details.step_time.one_cut:  # a stage cannot alternate
+            return dict.fromkeys(self._details.step_time.one_cut.cuts, SplitPoint.BEGINNING)
         firsts: dict[Place | None, str] = {}
         for block in self._details.blocks:
             if block.is_callable:
@@ -89,6 +96,7 @@ class Plan(MapSource):
             inner,
             details._replace(
                 streaming=details.streaming._replace(modules=streamed) if details.streaming and streamed else None,
+                step_time=_step_time_of(component, details.step_time),
                 components={"": details.components[component]},
                 trained_on_cpu=[""] if component in details.trained_on_cpu else [],
                 blocks=[block._replace(path=path) for path, block in blocks if path is not None],
@@ -132,8 +140,19 @@ class Plan(MapSource):
     def _streamed_for(self, components: Mapping[str, nn.Module]) -> list[str]:
         return names_in(components, self.streamed)
 
+    def _regions_ahead(self) -> int | None:
+        step_time = self._details.step_time if self._details else None
+        return step_time.ahead if step_time and step_time.one_cut else None
+
     def _components(self) -> list[str]:
         return list(self._details.components if self._details else {key.partition(".")[0]: None for key in self._map})
 
     def _example(self) -> str:
         return " or ".join(f"plan[{name!r}]" for name in self._components() if name)
+
+
+def _step_time_of(component: str, whole: StepTime | None) -> StepTime | None:
+    if whole is None or whole.one_cut is None:
+        return whole
+    cuts = [key for path in whole.one_cut.cuts if (key := relative(path, component))]
+    return whole._replace(one_cut=whole.one_cut._replace(cuts=cuts))

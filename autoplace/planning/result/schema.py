@@ -15,7 +15,9 @@ from autoplace.planning.result.details import (
     Details,
     DeviceLoad,
     Mapped,
+    OneCut,
     Place,
+    StepTime,
     Streaming,
     place_of,
 )
@@ -43,6 +45,9 @@ def to_json(device_map: Mapping[str, Place], details: Details | None) -> str:
                 for x in details.blocks
             ],
         }
+        if details.step_time:  # an older release ignores it, and then gives the same results more slowly
+            one_cut = details.step_time.one_cut
+            document["step_time"] = details.step_time._asdict() | {"one_cut": one_cut._asdict() if one_cut else None}
         if details.streaming:  # an older release must refuse it, and not keep those blocks on the device
             mapped = details.streaming.mapped
             streaming = details.streaming._asdict() | {"mapped": mapped._asdict() if mapped else None}
@@ -136,6 +141,7 @@ def _details(document: dict[str, Any]) -> Details:
         cpu_estimates={name: _estimate(_field(estimates, name, dict)) for name in estimates},
         notes=_items(document, "notes", str),
         streaming=_streaming(_field(document, "streaming", dict)) if _field(document, "version", int) > 1 else None,
+        step_time=_step_time(_field(document, "step_time", dict)) if "step_time" in document else None,
     )
     for name, value in (("components", details.components), ("blocks", details.blocks), ("devices", details.loads)):
         if not value:
@@ -151,6 +157,16 @@ def _streaming(entry: dict[str, Any]) -> Streaming:
         raise PlacementError("it streams no modules. To keep all weights on their devices, make the plan again.")
     modules = _device_map(entry["modules"])
     return Streaming(modules, *amounts, slowdown, _field(entry, "basis", str), mapped)
+
+
+def _step_time(entry: dict[str, Any]) -> StepTime:
+    one_cut = None
+    if entry.get("one_cut") not in (None, "null"):
+        inner = _field(entry, "one_cut", dict)
+        one_cut = OneCut(_field(inner, "seconds", float), _items(inner, "cuts", str))
+    if not _field(entry, "ahead", int):
+        raise _damaged("ahead")
+    return StepTime(_field(entry, "seconds", float), _field(entry, "basis", str), _field(entry, "ahead", int), one_cut)
 
 
 def _mapped(entry: dict[str, Any]) -> Mapped:

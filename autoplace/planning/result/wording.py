@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 
-from autoplace.planning.result.details import Details, Mapped, Place
+from autoplace.planning.result.details import Details, Mapped, Place, StepTime
 from autoplace.text.sizes import format_size
 
 
@@ -22,6 +22,7 @@ def notes(details: Details) -> list[str]:
         f"This is an estimate, from its {_rounded(flops / 1e9)} GFLOP and the speed measured where the plan was made."
         for name, (flops, seconds) in details.cpu_estimates.items()
     ]
+    lines += _about_the_step(details.step_time) if details.step_time else []
     if streaming := details.streaming:
         estimate = "For an estimate of the slowdown, give example inputs, and speeds if the devices are not here."
         if streaming.slowdown is not None:
@@ -39,6 +40,16 @@ def notes(details: Details) -> list[str]:
         ]
         lines += [about_the_disk(mapped)] if mapped else []
     return lines + details.notes
+
+
+def _about_the_step(step: StepTime) -> list[str]:
+    lines = [f"A training step takes an estimated {step.seconds:.3g} s, at {step.basis}."]
+    if step.one_cut:
+        lines.append(
+            "Blocks alternate between the cards, so that one recomputes while another runs backward. With one cut, a "
+            f"step would take {step.one_cut.seconds:.3g} s. The gain needs attach to be given the plan itself."
+        )
+    return lines
 
 
 def about_the_disk(mapped: Mapped) -> str:
@@ -67,7 +78,7 @@ def _rounded(value: float) -> str:
 
 
 def modules_on(device_map: Mapping[str, Place], place: Place) -> list[str]:
-    """The keys for one device, with runs such as `layers.0` to `layers.7` written `layers.0-7`."""
+    """The keys for one device. The members of a list are written as in `layers.0-7` or `layers.{0-1, 4}`."""
     return _ranges(key for key, value in device_map.items() if value == place)
 
 
@@ -76,8 +87,13 @@ def _ranges(paths: Iterable[str]) -> list[str]:
         parent, _, last = item[1].rpartition(".")
         return (parent, int(last) - item[0]) if last.isdecimal() and len(last) < 10 else (item[1], None)
 
+    runs: list[tuple[str, str | None]] = []  # each with its parent and its numbers, or its whole name and None
+    for (name, offset), members in itertools.groupby(enumerate(paths), run):
+        first, *rest = (path.rpartition(".")[2] for _, path in members)
+        runs.append((name, None if offset is None else f"{first}-{rest[-1]}" if rest else first))
     names = []
-    for _, members in itertools.groupby(enumerate(paths), run):
-        first, *rest = (path for _, path in members)
-        names.append(f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first or "(everything)")
+    for name, group in itertools.groupby(runs, lambda each: each[0]):
+        numbers = [each for _, each in group if each is not None]
+        written = f"{{{', '.join(numbers)}}}" if len(numbers) > 1 else "".join(numbers)
+        names.append(".".join(filter(None, (name, written))) or "(everything)")
     return names

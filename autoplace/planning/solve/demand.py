@@ -15,6 +15,7 @@ from autoplace.planning.profile.run import Profile
 from autoplace.planning.profile.timeline import HOST, Ints, Timeline
 from autoplace.planning.result.details import DeviceLoad
 from autoplace.planning.solve.partition import Floats
+from autoplace.planning.solve.turns import Turn, held_early, turns_of
 from autoplace.planning.units import Unit
 
 
@@ -33,7 +34,7 @@ class Demand:
     def _follow(self, devices: Sequence[Hashable]) -> None:
         self._timelines: list[Timeline] = []
         self._at_step = self._bytes["weights"] + self._bytes["gradients"]
-        for places, timeline, left in self.profile.recordings if self.profile else ():
+        for places, timeline, left, *_ in self.profile.recordings if self.profile else ():
             unit_of = places.units_of(devices)
             self._timelines.append(timeline.in_units(unit_of))
             held = np.bincount(unit_of[list(left)] - HOST, list(left.values()), len(self.units) + 1)[1:]
@@ -44,6 +45,23 @@ class Demand:
         exact = copy.copy(self)
         exact._follow(devices)
         return exact
+
+    def recomputing_early(self, devices: Sequence[torch.device], ahead: int) -> Demand:
+        """With what a card holds when it recomputes `ahead` regions before backward reaches them."""
+        fuller = copy.copy(self)
+        pairs = zip(self._timelines, self.profile.recordings if self.profile else (), strict=True)
+        fuller._timelines = [line.with_more(held_early(turns_of(x.regions, devices), ahead)) for line, x in pairs]
+        return fuller
+
+    def peaks_during(self, turns: list[Turn], devices: Sequence[torch.device]) -> list[float]:
+        """The most that each turn's card holds during that turn's backward."""
+        peaks = {}
+        for card in {turn.device for turn in turns}:
+            present = [each == card for each in devices]
+            always = (self._bytes["optimizer"] + self._bytes["buckets"])[present].sum()
+            spans = [turn.span for turn in turns]
+            peaks[card] = [peak + always for peak in self._timelines[0].peaks_within(np.where(present, 0, 1), spans)]
+        return [peaks[turn.device][index] for index, turn in enumerate(turns)]
 
     def without(self, nbytes: list[int]) -> Demand:
         """As if so many bytes of each unit's weights were elsewhere."""
@@ -74,6 +92,10 @@ class Demand:
     def _running(self, joins: Ints, stages: int) -> tuple[Floats, Floats]:
         running, received = np.max([timeline.peak_by_prefix(joins, stages) for timeline in self._timelines], axis=0)
         return running, received
+
+    def received(self, present: list[bool]) -> float:
+        """The bytes that a device with these units is sent in one step."""
+        return float(self._running(np.where(present, 0, 1), 1)[1][0])
 
     def load(self, device: torch.device, present: list[bool], budget: Budget | None) -> DeviceLoad:
         joins = np.where(present, 0, 1)

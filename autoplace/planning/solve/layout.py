@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     devices: list[torch.device]  # for each unit
     loads: list[DeviceLoad]
     streamed: tuple[int, ...] = ()  # units
+    ahead: int = 1  # how many checkpointed regions a card may recompute before backward reaches them
 
     @property
     def fits(self) -> bool:

@@ -74,7 +74,7 @@ class Problem:
         recorded = None
         if run and self.examples:
             # The run ends before the optimizer steps, and is the same whether or not blocks stream.
-            key = settings._replace(optimizer="sgd", stream=False, speeds=None, ddp=False)
+            key = settings._replace(optimizer="sgd", stream=False, speeds=None, ddp=False, alternate=True)
             if key not in self._profiles:
                 trained = {self.units[index].component for index in training}
                 self._profiles[key] = profile(self.components, self.examples, self.units, inventory, trained)

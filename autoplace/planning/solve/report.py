@@ -8,19 +8,21 @@ from autoplace.hardware.devices import CPU
 from autoplace.interop import checkpoint_switch
 from autoplace.planning.budgets import ABOUT_MARGIN, RESERVE, with_margin
 from autoplace.planning.inventory import Form
-from autoplace.planning.profile.cpu_speed import Work, estimate
 from autoplace.planning.profile.run import Profile
-from autoplace.planning.result.details import Block, CpuEstimate, Details, Place, place_of
+from autoplace.planning.profile.work import Work
+from autoplace.planning.result.details import Block, CpuEstimate, Details, OneCut, Place, StepTime, place_of
 from autoplace.planning.result.verify import parameter_count
+from autoplace.planning.solve.alternation import Timing
 from autoplace.planning.solve.problem import Problem, Solution
 from autoplace.planning.solve.streaming_cost import describe
 from autoplace.structure.blocks import is_callable
 from autoplace.structure.device_map import shortest_map
 from autoplace.text.lists import abridge, listed
 from autoplace.text.sizes import format_size
+from autoplace.transfer.speeds import flops_per_second
 
 
-def report(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Details]:
+def report(problem: Problem, solution: Solution, timing: Timing | None) -> tuple[dict[str, Place], Details]:
     units, residents, devices = problem.units, solution.demand.residents, solution.layout.devices
     order = solution.demand.order
     places = {units[index].path: place_of(devices[index]) for index in order}
@@ -49,8 +51,18 @@ def report(problem: Problem, solution: Solution) -> tuple[dict[str, Place], Deta
         streaming=describe(solution.demand, solution.layout, solution.inventory.settings)
         if solution.layout.streamed
         else None,
+        step_time=None if timing is None else _step_time(problem, solution, timing),
     )
     return shortest_map(places, keep_components="" not in problem.components), details
+
+
+def _step_time(problem: Problem, solution: Solution, timing: Timing) -> StepTime:
+    stages: dict[torch.device, str] = {}
+    for index in solution.demand.order:
+        if is_callable(problem.units[index].module):
+            stages.setdefault(timing.one_cut.layout.devices[index], problem.units[index].path)
+    one_cut = None if timing.chosen is timing.one_cut else OneCut(timing.one_cut.seconds, list(stages.values())[1:])
+    return StepTime(timing.chosen.seconds, timing.basis, timing.chosen.layout.ahead, one_cut)
 
 
 def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimate]:
@@ -60,8 +72,12 @@ def _cpu_estimates(problem: Problem, solution: Solution) -> dict[str, CpuEstimat
     for unit, device, done in zip(problem.units, solution.layout.devices, solution.demand.profile.work, strict=True):
         if device == CPU:
             work[unit.component].update(done)
-    with torch.autocast("cpu", enabled=False):
-        return {name: estimate(done) for name, done in work.items() if done.total()}
+    # All the FLOPs, at the speed that this CPU shows on the product that has most of them.
+    return {
+        name: CpuEstimate(done.total(), done.total() / flops_per_second(CPU, done.most_common(1)[0][0]))
+        for name, done in work.items()
+        if done.total()
+    }
 
 
 def _assumptions(profile: Profile | None) -> list[str]:

@@ -63,7 +63,7 @@ def _evenly_spaced(units: list[int]) -> Iterator[list[int]]:
 def _saving(demand: Demand, streamed: list[int]) -> int:
     """The streamed bytes, less the copies in flight: the blocks of one recomputation, and the next."""
     sizes = sorted((demand.residents[unit].frozen for unit in streamed), reverse=True)
-    regions = demand.profile.regions if demand.profile else []
+    regions = demand.profile.recomputed_together if demand.profile else []
     in_use = max((len(region.intersection(streamed)) for region in regions if len(region) > 1), default=1)
     narrowed_again = sizes[:1] if any(demand.residents[unit].is_cast for unit in streamed) else []
     return sum(sizes) - sum(sizes[: max(in_use, 1) + 1]) - sum(narrowed_again)

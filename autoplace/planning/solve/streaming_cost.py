@@ -1,17 +1,16 @@
 """What a plan's streaming uploads and reads from disk at each step, and how much that slows the step."""
 
 import contextlib
-import time
 
 import torch
 
-from autoplace.hardware import links
 from autoplace.hardware.devices import CPU, accelerators
-from autoplace.planning.profile.cpu_speed import Work
+from autoplace.planning.profile.work import Work
 from autoplace.planning.result.details import Mapped, Streaming, place_of
-from autoplace.planning.settings import Settings, Speeds
+from autoplace.planning.settings import Settings
 from autoplace.planning.solve.demand import Demand
 from autoplace.planning.solve.layout import Layout
+from autoplace.transfer.speeds import Speeds, bytes_per_second, flops_per_second
 
 Bytes = dict[int, int]  # by unit, in the order of one pass
 
@@ -98,16 +97,6 @@ def _measure(device: torch.device, work: Work) -> Speeds | None:
     """On the block's main matrix product. None if the device is not here, or is too full."""
     if device not in accelerators() or not work:
         return None
-    dtype, *sizes = max(work, key=work.__getitem__)
-    rows, inner, columns = (min(size, 2048) for size in sizes)
-    with contextlib.suppress(torch.OutOfMemoryError), torch.autocast(device.type, enabled=False):
-        left, right = (torch.ones(shape, dtype=dtype, device=device) for shape in ((rows, inner), (inner, columns)))
-        for _ in range(2):  # the first round warms up
-            torch.accelerator.synchronize(device.index)
-            start = time.perf_counter()
-            for _ in range(10):
-                left @ right
-            torch.accelerator.synchronize(device.index)
-        flops = 10 * 2 * rows * inner * columns / (time.perf_counter() - start)
-        return Speeds(links.bytes_per_second(CPU, device), flops)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return Speeds(bytes_per_second(CPU, device), flops_per_second(device, max(work, key=work.__getitem__)))
     return None

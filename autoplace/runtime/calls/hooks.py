@@ -21,6 +21,7 @@ from autoplace._torch.autograd_api import outside_custom_function
 from autoplace._torch.checkpoint_api import region_mark, saved_tensor_hooks
 from autoplace._torch.module_api import has_other_hooks
 from autoplace.errors import PlacementError
+from autoplace.runtime import overflow
 from autoplace.runtime.arguments.inputs import Inputs
 from autoplace.runtime.arguments.moving import all_at, write_back
 from autoplace.runtime.call_state import Call, thread
@@ -191,6 +192,8 @@ def enter(
 def refresh(state: ModuleState) -> None:
     """Scan a module and its descendants, and hook those that are new."""
     state.options.require_support()  # an unpickled model has not been through `attach` in this process
+    if state.root:
+        overflow.GUARD.add_user(state.options)
     with _refreshing:
         tree = scanner.scan_tree(state)
         fused: set[int] = set()

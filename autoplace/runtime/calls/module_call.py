@@ -19,6 +19,7 @@ from autoplace.runtime.arguments.inputs import Inputs, Results
 from autoplace.runtime.arguments.moving import all_at
 from autoplace.runtime.call_state import OUTSIDE, Call, Scope, thread
 from autoplace.runtime.checkpointing import recompute, turns
+from autoplace.runtime.checkpointing.relay import Relay
 from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.host_autocast import accelerator_dtype
 from autoplace.runtime.modules.state import ModuleState
@@ -57,6 +58,8 @@ def run_outermost(
             turns.begin_forward()
         if len(state.scan.devices) > 1:
             _keep_current_device(call, state)
+            if _may_recompute_early(state):
+                call.relay = Relay(state.options.ahead)
         for schedule in state.scan.schedules if state.scan.fetched_to is None else ():
             call.will_stream(schedule, f"{state.path}.{method}")
         result = run(call, state, module, method, function, args, kwargs, destination)
@@ -71,6 +74,12 @@ def run_outermost(
         except BaseException:  # Ctrl-C can come as any function begins
             _finish(call, modes, None)
             raise
+
+
+def _may_recompute_early(state: ModuleState) -> bool:
+    """A card holds only two streamed blocks, so a model that streams keeps torch's timing."""
+    cards = sum(map(is_accelerator, state.scan.devices))
+    return cards > 1 and not state.scan.schedules and torch.is_grad_enabled()
 
 
 def _keep_current_device(call: Call, state: ModuleState) -> None:
@@ -125,13 +134,14 @@ def run(
             region.note_module_call()
 
         # Bring the inputs, the current device, autocast and any streamed weights to the home.
-        current = home
+        current, is_a_leg = home, False
         if not scan.devices:
             current = caller_device(state, method, args, kwargs)
         elif home is not None:
             call.latest_home = home
             for region in call.regions.open:
                 region.will_use(home)
+            is_a_leg = call.relay is not None and call.relay.enter(home, given)
             if not (all_at(home, args) and all_at(home, kwargs.values())) and not isinstance(function, Step):
                 inputs = Inputs(call, state, home, defer_metadata=repairs and _may_read_metadata(state, args, kwargs))
                 call.undo.append(inputs.release)
@@ -165,6 +175,8 @@ def run(
                 inputs.write_back(None)
             raise
 
+        if is_a_leg and call.relay is not None:
+            call.relay.leave(result)
         if block is not None and scan.hides_weight:
             block.lend_to_graph(module, result)
         if scope.watched and method == "forward":

@@ -35,6 +35,7 @@ def require_support() -> None:
 def follow_regions(call: Call, mode: TorchFunctionMode, devices_met: bool = False) -> None:
     """Find the regions that this thread is in. It must run before anything changes `call.scope`."""
     mark, regions = checkpoint_api.region_mark(), []
+    outermost = None
     if mark is not None:
         require_support()
         # Without this frame, which would otherwise refer to itself.
@@ -47,6 +48,7 @@ def follow_regions(call: Call, mode: TorchFunctionMode, devices_met: bool = Fals
                 proofs.CHECKPOINTING.require()
                 found = checkpoint.recompute = _of_checkpoint(checkpoint, call, mode)
             regions.append(found.region)
+            outermost = checkpoint
         for context in autograd_api.running_custom_functions(
             x for x in stack if not checkpoint_api.is_checkpointing(x)
         ):
@@ -56,6 +58,8 @@ def follow_regions(call: Call, mode: TorchFunctionMode, devices_met: bool = Fals
                 autograd_api.replace_backward(context, backward := _of_custom_function(context, call, mode))
             regions += [backward.region] if isinstance(backward, Recomputation) else []
     call.regions.update(mark, regions)
+    if call.relay is not None:
+        call.relay.follow(outermost if outermost and proofs.EARLY_RECOMPUTATION.works() else None)
 
 
 def _of_checkpoint(checkpoint: checkpoint_api.Checkpoint, call: Call, mode: TorchFunctionMode) -> Recomputation:

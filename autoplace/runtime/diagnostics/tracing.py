@@ -32,7 +32,7 @@ def record(call: object, reason: Reason, tensor: torch.Tensor, target: torch.dev
     if reason.kind in ("input", "operand"):
         held_as, is_weight = _holder(reason.state, tensor)
         clues = Clues(held_as, is_weight, made_at.get(tensor))
-        if not any(clues):
+        if not any(clues) and not (reason.state and reason.state.options.alternates):
             departures = _departures.setdefault(call, {})
             clues = Clues(left_at=departures.get((target, tensor.device)))
             departures[tensor.device, target] = trace_table.place_of(copy)

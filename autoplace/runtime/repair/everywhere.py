@@ -36,7 +36,7 @@ def check_can_start() -> None:
 def start(user: object) -> None:
     check_can_start()
     proofs.REPAIR.require()
-    optimizer_state.follow_weights(user)
+    optimizer_state.FOLLOWS_WEIGHTS.add_user(user)
     _block.users.add(user)
     if _block.opened is None:
         scope = Scope(None, None, watched=True)
@@ -46,7 +46,7 @@ def start(user: object) -> None:
 
 
 def stop(user: object) -> None:
-    optimizer_state.stop_following(user)
+    optimizer_state.FOLLOWS_WEIGHTS.remove_user(user)
     _block.users.discard(user)
     if not _block.users:
         _close()
