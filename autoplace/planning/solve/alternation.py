@@ -56,7 +56,7 @@ def time_layouts(
 ) -> Timing | None:
     """`pins` are the tie groups that must stay where they are. None if the speeds cannot be known."""
     assert demand.profile is not None, "`may_alternate` comes first"
-    machine = machine_of([device for device in budgets if device != CPU], demand.profile, settings)
+    machine = machine_of(budgets, demand.profile, settings)
     if machine is None:
         return None
     plain = Timed(one_cut, step_seconds(demand.on(one_cut.devices), one_cut, machine))

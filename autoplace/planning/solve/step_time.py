@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 
-from autoplace.hardware.devices import accelerators, rank_variable
+from autoplace.hardware.devices import CPU, accelerators, rank_variable
+from autoplace.planning.budgets import Budget
 from autoplace.planning.profile.run import Profile
 from autoplace.planning.profile.work import FLOPS_PER_BYTE, Effort, slowness
 from autoplace.planning.settings import Settings
@@ -22,7 +23,8 @@ _KERNEL_SECONDS = 2e-6  # the least that one takes
 _OPERATOR_SECONDS = 12e-6  # of Python's time, with the operator's share of the modules and of autograd
 _TURN_SECONDS = 5e-4  # of Python's time, for the copies into a turn and out of it
 _ALIKE = 1.1  # measurements within this factor are taken for one, so that noise does not change a plan
-_LARGER_THAN_A_CACHE = 256 << 20
+_LARGER_THAN_A_CACHE = 128 << 20
+_LARGE_SIDE = 4096
 
 
 class CardSpeed(NamedTuple):
@@ -39,11 +41,15 @@ class Machine(NamedTuple):
     basis: str
 
 
-def machine_of(cards: list[torch.device], profile: Profile, settings: Settings) -> Machine | None:
+_measured: dict[tuple[object, ...], Machine] = {}  # once for the process, so that equal calls give equal plans
+
+
+def machine_of(budgets: Mapping[torch.device, Budget], profile: Profile, settings: Settings) -> Machine | None:
     """From the speeds that were given, or else measured. None if they cannot be known.
 
     Replicas never measure, since DistributedDataParallel needs all of them to choose the same map.
     """
+    cards = [device for device in budgets if device != CPU]
     product = profile.main_product()
     if product is None:
         return None
@@ -53,21 +59,26 @@ def machine_of(cards: list[torch.device], profile: Profile, settings: Settings) 
         basis = f"given speeds: {link / 1e9:.3g} GB/s over the link, {flops / 1e12:.3g} TFLOPS"
         # Consumer cards have no peer access, so a copy between two goes up one link and down the other.
         return Machine(dict.fromkeys(cards, CardSpeed(in_16_bits, in_16_bits / FLOPS_PER_BYTE)), link / 2, basis)
-    if set(cards) <= set(accelerators()) and rank_variable("WORLD_SIZE", default=1) < 2:
+    key = (*cards, product.dtype)
+    if not set(cards) <= set(accelerators()) or rank_variable("WORLD_SIZE", default=1) > 1:
+        return None
+    if key not in _measured:
+        room = min(_LARGER_THAN_A_CACHE, *(budgets[card].nbytes // 4 for card in cards))
         with contextlib.suppress(torch.OutOfMemoryError):
-            return _measure(cards, product)
-    return None
+            _measured[key] = _measure(cards, product.dtype, max(room, 1))
+    return _measured.get(key)
 
 
-def _measure(cards: list[torch.device], product: speeds.Product) -> Machine:
-    sample = min(product.nbytes, _LARGER_THAN_A_CACHE)
-    flops = _levelled([speeds.flops_per_second(card, product) for card in cards])
-    memory = _levelled([2 * speeds.bytes_per_second(card, card, sample) for card in cards])
+def _measure(cards: list[torch.device], dtype: torch.dtype, room: int) -> Machine:
+    """On large samples. The model's own may be so small that they would only show the time of a launch."""
+    product = speeds.Product(dtype, _LARGE_SIDE, _LARGE_SIDE, _LARGE_SIDE)
+    flops = _levelled([speeds.flops_per_second(card, product, room) for card in cards])
+    memory = _levelled([2 * speeds.bytes_per_second(card, card, room) for card in cards])
     pairs = itertools.permutations(cards, 2)
-    crossing = min(speeds.bytes_per_second(source, target, min(sample, 32 << 20)) for source, target in pairs)
+    crossing = min(speeds.bytes_per_second(source, target, max(room // 4, 1)) for source, target in pairs)
     rates = " and ".join(dict.fromkeys(f"{each / 1e12:.3g}" for each in flops))
     return Machine(
-        {card: CardSpeed(flops[i] * slowness(product.dtype), memory[i]) for i, card in enumerate(cards)},
+        {card: CardSpeed(flops[i] * slowness(dtype), memory[i]) for i, card in enumerate(cards)},
         crossing,
         f"measured speeds: {crossing / 1e9:.3g} GB/s between the cards, {rates} TFLOPS",
     )
