@@ -1,12 +1,14 @@
 """Whole models that were saved with `torch.save(model)`.
 
-Each fixture is `layers()`, saved after a call on two simulated devices: by the first release, by the second, or in the
-format of `autoplace.stored`. They stand for users' files, so never make them again.
+Each fixture is `layers()`, saved after a call on two simulated devices: by one of the releases, or in the format of
+`autoplace.stored`. They stand for users' files, so never make them again.
 """
 
 import copy
 import pickle
 import pickletools
+import re
+import tomllib
 import sys
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from autoplace.runtime.overrides.method import Method
 from tests.rig import same
 
 FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("*.pt"))
+FIXTURES_OF = {"0.1.0": ["first", "second", "third"]}  # three releases had this number
+ROOT = Path(__file__).parents[2]
 
 
 def layers():
@@ -46,7 +50,12 @@ def test_a_saved_model_loads_and_runs(sim, path, map_location):
 
 
 def test_each_release_has_fixtures():
-    assert {path.stem.partition("-")[0] for path in FIXTURES} == {"first", "second", "restore"}
+    """The changelog lists the releases. The newest is the one being made, and its files are saved here when it is out."""
+    releases = re.findall(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    assert releases[0] == tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    for release in releases[1:]:
+        for prefix in FIXTURES_OF.get(release, [release]):
+            assert any(path.stem.startswith(f"{prefix}-") for path in FIXTURES), f"save models with {release}"
 
 
 @pytest.mark.parametrize("form", ["map", "parked", "stream", "graph"])
