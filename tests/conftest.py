@@ -9,8 +9,7 @@ import torch
 
 from autoplace.auto import models as auto_models
 from autoplace.auto import session
-from autoplace.paging import session as paging
-from autoplace.planning.profile import own_writes
+from autoplace.paging.pager import Pager
 from autoplace.runtime.repair import everywhere
 from autoplace.testing import simulate
 
@@ -35,7 +34,6 @@ def wants_gpu(config):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
-    own_writes._HOUSEKEEPERS |= {"execnet"}  # xdist's thread, beside which every plan would be traced and slow
     if not wants_gpu(config):  # simulated devices take the place of CUDA for the rest of the process
         simulate(SIMULATED_DEVICES)
     elif not torch.cuda.is_available():
@@ -60,12 +58,12 @@ def no_paging_left_on():
     """Paging is for the whole process, and a test may end with more tensors than its devices hold."""
     yield
     if session.Session.current is not None:
-        paging.abandon()
+        session.Session.current._pager.abandon()
         session.Session.current._close()
         for finalizer in auto_models._finalizers.values():
             finalizer.detach()
         auto_models._finalizers.clear()
-        paging._abandoned.clear()
+        Pager._abandoned = None
     for user in [*everywhere._block.users, session.Session]:  # a split model may outlive its test
         everywhere.stop(user)
 

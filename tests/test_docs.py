@@ -18,6 +18,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", BLOCKS)
 def test_snippets_run(page, tmp_path):
     script = tmp_path / "page.py"

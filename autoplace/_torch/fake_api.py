@@ -30,7 +30,8 @@ without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_mod
 tree_map_only = find("torch.utils._pytree:tree_map_only")
 
 
-def cuda_fuses_rms_norm() -> bool:
+def has_cuda_kernels() -> bool:
+    """Whether this is a build for CUDA, told by a fused kernel that only those have."""
     name = "aten::_fused_rms_norm"
     has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
     return find("torch:ops.aten._fused_rms_norm", None) is not None and bool(has_kernel(name, "CUDA"))

@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from autoplace._torch import dispatch_stack, mode_stack, operator_api, support
-from autoplace.paging.guards.patches import Patches
+from autoplace.paging.pager import Patches
 from autoplace.structure.components import suspension
 from autoplace.structure.containers import tensors_in
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autoplace.auto import adapters
 from autoplace.interop.quantised import stored_bytes
 from autoplace.planning.solve.partition import Floats, partition
 from autoplace.planning.units import find_units, tie_groups
+from autoplace.runtime import adapters
 from autoplace.structure.device_map import DeviceMap
 
 WITH_GRADIENT, WITH_STATE = 2, 4  # a trained weight's bytes, in multiples of its own; the state is AdamW's

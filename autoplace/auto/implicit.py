@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoplace.auto import adapters
 from autoplace.interop import hf_device_map
-from autoplace.paging.guards.patches import Patches
-from autoplace.paging.ledger import Ledger
+from autoplace.paging.pager import Patches
+from autoplace.runtime import adapters
 from autoplace.runtime import attach as runtime
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.options import read_options
@@ -46,7 +45,7 @@ def attach(model: nn.Module, device_map: DeviceMap | None) -> None:
 def keep_out_of_files(patches: Patches, homes: Mapping[torch.device, torch.device]) -> None:
     """Saved files are then as one device would have written them. `homes` says which device each card stands for."""
 
-    def tag(ledger: Ledger, original: Callable[[Any], str], storage: Any) -> str:
+    def tag(_: object, original: Callable[[Any], str], storage: Any) -> str:
         name = original(storage)
         return next((str(home) for card, home in homes.items() if str(card) == name), name)
 
@@ -54,7 +53,7 @@ def keep_out_of_files(patches: Patches, homes: Mapping[torch.device, torch.devic
     patches.guard(nn.Module, "__reduce_ex__", _reduce)
 
 
-def _reduce(ledger: Ledger, original: Callable[..., Any], module: nn.Module, protocol: int) -> Any:
+def _reduce(_: object, original: Callable[..., Any], module: nn.Module, protocol: int) -> Any:
     reduced, state = original(module, protocol), state_of(module)
     is_ours = adapters.is_kept(module) or (state is not None and state.options.is_implicit)
     is_for_a_copy = sys._getframe(2).f_globals is vars(copy)

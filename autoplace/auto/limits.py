@@ -1,54 +1,31 @@
 """The memory that the user allows each device, and the devices that this process may use."""
 
-from collections.abc import Mapping
-
 import torch
 
 from autoplace.errors import PlacementError
+from autoplace.hardware.amounts import FEWEST_BYTES, read_amounts
 from autoplace.hardware.devices import accelerators, existing_device, local_device, rank_variable
-from autoplace.planning.budgets import parse_amount, plannable_device
 
 Limits = dict[int | None, int]  # by an accelerator's index, and None stands for the host
 
-_FEWEST_BYTES = 1024
 _MOST_MEBIBYTES = 200_000  # a smaller number without a unit was surely copied from nvidia-smi
-
-
-def parse(text: str) -> dict[torch.device, int]:
-    """Read amounts as `--memory` takes them: `16GiB,16GiB` or `0=24GB,2=90%,cpu=64GiB`."""
-    amounts: dict[torch.device, int] = {}
-    index = 0
-    for entry in text.split(","):
-        name, _, amount = entry.rpartition("=")
-        device = plannable_device(name or index)
-        if device in amounts:
-            raise PlacementError(f"{device} has two budgets. Keep one.")
-        amounts[device] = parse_amount(amount, device)
-        if amount.strip().isdecimal() and 0 < amounts[device] < _FEWEST_BYTES:
-            raise PlacementError(f"{amount} has no unit. Write {amount}GiB, and decimals with a point: 31.5GiB.")
-        index = index if device.type == "cpu" else device.index + 1
-    return amounts
 
 
 def read(memory: object) -> Limits:
     """The limits of `enable(memory=...)`, for devices that must be here."""
     if memory is None:
         return {}
-    if isinstance(memory, str):
-        amounts = parse(memory)
-        for amount in (entry.rpartition("=")[2].strip() for entry in memory.split(",")):
-            if amount.isdecimal() and 0 < int(amount) < _MOST_MEBIBYTES:
-                raise PlacementError(f"{amount} has no unit. Write {amount}MiB.")
-    else:
-        sizes = memory if isinstance(memory, (list, tuple)) else [memory]
-        given = memory if isinstance(memory, Mapping) else dict(enumerate(sizes))
-        amounts = {plannable_device(name): parse_amount(x, plannable_device(name)) for name, x in given.items()}
+    amounts = read_amounts(memory, accelerators)
+    for entry in memory.split(",") if isinstance(memory, str) else ():
+        amount = entry.rpartition("=")[2].strip()
+        if amount.isdecimal() and 0 < int(amount) < _MOST_MEBIBYTES:
+            raise PlacementError(f"{amount} has no unit. Write {amount}MiB.")
     for device, nbytes in amounts.items():
         existing_device(device)
         if not nbytes:
             hint = "leave it out" if device.type == "cpu" else "name only the other devices"
             raise PlacementError(f"A limit of 0 leaves no memory on {device}. Give a size such as 16GiB, or {hint}.")
-        if nbytes < _FEWEST_BYTES:
+        if nbytes < FEWEST_BYTES:
             raise PlacementError(f"{nbytes} bytes is too little for {device}. Give a unit, as in '{nbytes}GiB'.")
     return {device.index: nbytes for device, nbytes in amounts.items()}
 

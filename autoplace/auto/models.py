@@ -6,24 +6,31 @@ import contextlib
 import gc
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoplace.auto import adapters, limits, session
+from autoplace._torch import proofs
+from autoplace.auto import limits, session
 from autoplace.errors import DoesNotFitError
 from autoplace.interop import hooks as library_hooks
-from autoplace.paging import session as paging
-from autoplace.runtime import weights
+from autoplace.paging import pager
+from autoplace.runtime import adapters, weights
+from autoplace.runtime import attach as runtime
 
 _finalizers: dict[int, weakref.finalize[Any, Any]] = {}  # by the model's id
 
 
-def arrive(models: list[nn.Module]) -> None:
+def arrive(components: Mapping[str, nn.Module]) -> None:
     """Turn paging on, and move the models to this process's first device."""
-    current = session.start({}, {}, repair=False)
-    home = limits.own_accelerators(current._ledger.limits)[0]
+    proofs.MAPS.require()
+    weights.check_loaded(components)
+    models = list(components.values())
+    for model in models:
+        runtime.detach(model)
+    home = limits.own_accelerators(session.start({}, {}, repair=False)._pager.limits)[0]
     try:
         for model in models:
             library_hooks.take_over_weights(model)
@@ -65,7 +72,7 @@ def _on_gone(key: int, thread: int) -> None:
     """Stop paging a little later. The model's weights are still alive here, and an operator may be running."""
 
     def after_collection(phase: str, info: object) -> None:
-        if phase == "stop" and threading.get_ident() == thread and paging.may_stop_here():
+        if phase == "stop" and threading.get_ident() == thread and pager.may_stop_here():
             gc.callbacks.remove(after_collection)
             stop_if_unused()
 

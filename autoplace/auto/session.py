@@ -16,8 +16,7 @@ from autoplace.auto import implicit, limits, mismatch
 from autoplace.auto.calls import Calls
 from autoplace.auto.splitter import Splitter
 from autoplace.errors import DoesNotFitError, PlacementError
-from autoplace.paging import session as paging
-from autoplace.paging.guards.patches import Patches
+from autoplace.paging.pager import Pager
 from autoplace.paging.report.observer import Observer
 from autoplace.runtime import attach as runtime
 from autoplace.runtime import weights
@@ -34,16 +33,14 @@ class Session:
     current: Session | None = None
 
     def __init__(self, memory: limits.Limits, speeds: Mapping[str, float]) -> None:
-        self._ledger = paging.start(memory, speeds)
-        self._ledger.on_error = lambda error: mismatch.explain(error, self._home_of_split())
-        self._patches = Patches()
-        self._observer = Observer(self._ledger, self._patches)
+        self._pager = Pager(memory, speeds)
+        self._observer = Observer(self._pager, lambda error: mismatch.explain(error, self._home_of_split()))
         self._calls: Calls | None = None
         self._splitter: Splitter | None = None
         self._repaired: weakref.WeakSet[nn.Module] | None = None
         self._is_asked_for = False  # and not only started for an "auto" model
         self._was_on: list[bool] = []  # for each `enable`, whether paging had been asked for before it
-        self._patches.when_imported("transformers.training_args", self._show_one_device)
+        self._pager.patches.when_imported("transformers.training_args", self._show_one_device)
 
     def __enter__(self) -> Session:
         return self
@@ -60,16 +57,16 @@ class Session:
         return self._observer.html()
 
     def _configure(self, repair: bool) -> None:
-        may_split = limits.may_use_several(self._ledger.limits)
+        may_split = limits.may_use_several(self._pager.limits)
         if repair and self._repaired is None:
             everywhere.start(self)
             self._repaired = weakref.WeakSet()
             self._observer.is_needed = True
         if self._calls is None and (repair or may_split):
             self._calls = Calls(self._before_call)
-            self._calls.install(self._patches)
-            self._splitter = Splitter(self._ledger, self._calls)
-            implicit.keep_out_of_files(self._patches, self._splitter.homes)
+            self._calls.install(self._pager.patches)
+            self._splitter = Splitter(self._pager, self._calls)
+            implicit.keep_out_of_files(self._pager.patches, self._splitter.homes)
 
     def _before_call(self, module: nn.Module) -> None:
         if self._repaired is not None and state_of(module) is None and _can_be_attached(module):
@@ -93,10 +90,9 @@ class Session:
         """The script was written for one device. `Trainer` would double its batches for DataParallel if it saw two."""
         count = getattr(module.TrainingArguments, "n_gpu", None)
         if isinstance(count, property):
-            self._patches.replace(module.TrainingArguments, "n_gpu", property(lambda x: min(count.__get__(x), 1)))
+            self._pager.patches.replace(module.TrainingArguments, "n_gpu", property(lambda x: min(count.__get__(x), 1)))
 
     def _close(self) -> None:
-        self._patches.close()
         everywhere.stop(self)  # this also ends the repair that a split began, if its model has gone
         for module in list(self._repaired or ()):
             state = state_of(module)
@@ -111,8 +107,8 @@ def enable(memory: object = None, speeds: Mapping[str, float] | None = None, rep
     A second call changes the settings that it names. In a `with` block, paging ends with the block.
 
     Args:
-        memory: Each device's limit, as `"16GiB"`, `"0=24GB,1=90%,cpu=24GiB"` or a dict. Only the devices that it names
-            are used for a split. By default each offers what is free on it.
+        memory: Each device's limit, as `"16GiB"` for every card, `"0=24GB,1=90%,cpu=24GiB"` or a dict. If it names
+            cards, only those are used for a split. By default each offers what is free on it.
         speeds: The link's bytes and the device's FLOPs in a second, as `{"link": 24e9, "flops": 150e12}`. By default
             they are measured when paging starts.
         repair: Also attach every model at its first call, with `repair="everywhere"`.
@@ -137,7 +133,7 @@ def start(memory: limits.Limits, speeds: Mapping[str, float], repair: bool) -> S
         if Session.current is None:
             Session.current = Session(memory, speeds)
         else:
-            Session.current._ledger.configure(memory, speeds)
+            Session.current._pager.configure(memory, speeds)
         Session.current._configure(repair)
         return Session.current
 
@@ -150,7 +146,7 @@ def disable() -> None:
     """
     with _lock:
         if Session.current is not None:
-            paging.stop()
+            Session.current._pager.stop()
             Session.current._close()
 
 
@@ -169,9 +165,7 @@ def _can_be_attached(module: nn.Module) -> bool:
 
 
 def _after_fork() -> None:
-    if Session.current is not None:
-        Session.current._patches.close()
-        Session.current = None
+    Session.current = None
 
 
 if hasattr(os, "register_at_fork"):

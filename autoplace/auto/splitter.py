@@ -14,15 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autoplace._torch import dispatch_stack, hook_api, module_api, storage_api
-from autoplace.auto import adapters, cut, followers, implicit
+from autoplace._torch import hook_api, module_api, storage_api
+from autoplace.auto import cut, followers, implicit
 from autoplace.auto import limits as user_limits
 from autoplace.auto.calls import Calls
 from autoplace.errors import PlacementError
 from autoplace.interop import hooks as library_hooks
-from autoplace.paging.card import Card
-from autoplace.paging.ledger import Ledger
-from autoplace.paging.mode import MODE
+from autoplace.paging.pager import Pager, Reading
+from autoplace.runtime import adapters
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.repair import everywhere
 from autoplace.structure.device_map import DeviceMap, destinations, named_weights
@@ -34,7 +33,7 @@ _WORTH_SPLITTING = 1 / 50  # of the card, as a model's weights, gradients and st
 
 
 @dataclasses.dataclass
-class _Model:
+class _CalledModel:
     """What is known of a module that has been called."""
 
     calls: int = 0
@@ -45,26 +44,26 @@ class _Model:
 
 
 class Splitter:
-    def __init__(self, ledger: Ledger, calls: Calls) -> None:
-        self._ledger, self._calls = ledger, calls
-        self._models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+    def __init__(self, pager: Pager, calls: Calls) -> None:
+        self._pager, self._calls = pager, calls
+        self._models: weakref.WeakKeyDictionary[nn.Module, _CalledModel] = weakref.WeakKeyDictionary()
         self.homes: dict[torch.device, torch.device] = {}  # for each card that was filled, the one the script asked for
 
     def before_call(self, module: nn.Module) -> None:
         if type(module).__hash__ is None:
             return
-        model = self._models.get(module) or self._models.setdefault(module, _Model())
+        model = self._models.get(module) or self._models.setdefault(module, _CalledModel())
         model.calls += 1
         model.is_trained |= torch.is_grad_enabled()
-        if model.is_settled or not self._ledger.is_busy or model.calls < model.next_try:
+        if model.is_settled or not self._pager.is_busy or model.calls < model.next_try:
             return
         first = next(module.parameters(), None)
-        card = None if first is None else self._ledger.cards.get(first.get_device())
+        card = None if first is None else self._pager.readings().get(first.get_device())
         if card is None:
             return
         # A page has left although it was used since this model's previous call, so the work in between does not fit.
         is_short = model.calls > 1 and card.latest_use_of_evicted > model.position
-        model.position = card.schedule.recording.end
+        model.position = card.position
         if model.calls == 1:
             certain = cut.WITH_GRADIENT if model.is_trained else 1
             is_short = cut.need_of(module.parameters(), certain) > card.budget
@@ -72,7 +71,7 @@ class Splitter:
             model.is_settled = self._try_to_split(module, model, card)
             model.next_try = model.calls + model.calls // 4
 
-    def _try_to_split(self, module: nn.Module, model: _Model, card: Card) -> bool:
+    def _try_to_split(self, module: nn.Module, model: _CalledModel, card: Reading) -> bool:
         """False if it should be tried again later."""
         trained, found = cut.WITH_STATE if model.is_trained else 1, adapters.find(module)
         weights = [*module.parameters(), *module.buffers(), *adapters.tensors(found)]
@@ -95,7 +94,7 @@ class Splitter:
         if not all(map(self._may_move, leaving)):
             return False
         optimizers = followers.optimizers_of(leaving)
-        with dispatch_stack.without(MODE):  # looking for a weight's hooks would count as training it
+        with self._pager.unseen():  # looking for a weight's hooks would count as training it
             if _needs_one_device(module, leaving, optimizers):
                 return True
         if not all(self._may_move(x) for weight in leaving for x in followers.state_of_weight(optimizers, weight)):
@@ -103,18 +102,18 @@ class Splitter:
         with followers.following(module, leaving, optimizers):
             return self._apply(module, device_map, card.device)
 
-    def _other_cards(self, own: Card) -> list[Card]:
+    def _other_cards(self, own: Reading) -> list[Reading]:
         """None of them, if the script uses another card itself."""
-        ledger = self._ledger
-        if not self.homes and any(card is not own and card.capacity.allocated() for card in ledger.cards.values()):
+        others = self._pager.readings().keys() - {own.device.index}
+        if not self.homes and any(map(torch.accelerator.memory_allocated, others)):
             return []
-        devices = [device for device in user_limits.own_accelerators(ledger.limits) if device != own.device]
+        devices = [device for device in user_limits.own_accelerators(self._pager.limits) if device != own.device]
         try:
-            return [card for device in devices if (card := ledger.card(device)) is not None]
+            return [card for device in devices if (card := self._pager.open(device)) is not None]
         except RuntimeError:  # another program fills it, or has it to itself
             return []
 
-    def _rooms(self, module: nn.Module, cards: list[Card]) -> dict[torch.device, int]:
+    def _rooms(self, module: nn.Module, cards: list[Reading]) -> dict[torch.device, int]:
         """What the other models that are being called leave of each card."""
         rooms, counted = {card.device: card.budget for card in cards}, set(map(id, module.parameters()))
         for other, model in list(self._models.items()):
@@ -132,10 +131,7 @@ class Splitter:
     def _may_move(self, weight: Tensor) -> bool:
         """Whether nothing but the weight itself, and its gradient itself, uses their memory."""
         for tensor in storage_api.dense_parts([weight, *storage_api.gradient_of(weight)]):
-            storage = storage_api.storage_of(tensor)
-            page = self._ledger.pages.get(storage_api.key_of(tensor))
-            awaits_backward = page is not None and page.trained_after == self._ledger.latest_backward
-            if storage_api.tensors_on(storage) > 1 or awaits_backward or self._ledger.is_exported(storage):
+            if storage_api.tensors_on(storage_api.storage_of(tensor)) > 1 or self._pager.is_needed_in_place(tensor):
                 return False
         return True
 

@@ -6,9 +6,10 @@ import re
 
 import torch
 
-from autoplace.auto import limits
 from autoplace.cli.check import version
 from autoplace.errors import PlacementError
+from autoplace.hardware.amounts import read_amounts
+from autoplace.planning.budgets import own_devices
 from autoplace.planning.settings import FOUR_BITS, OPTIMIZERS
 
 
@@ -68,7 +69,7 @@ def parser() -> argparse.ArgumentParser:
         "--memory",
         type=_memory,
         metavar="SIZES",
-        help="each device's budget, as 32GiB,32GiB or 0=24GB,2=90%%,cpu=64GiB (default: this machine's free memory)",
+        help="budgets, as 22GiB for each card here, 32GiB,32GiB or 0=24GB,2=90%%,cpu=64GiB (default: the free memory)",
     )
     add("--cpu", action="append", default=[], metavar="NAME", help="compute this component on the CPU; repeatable")
     add("--stream", action="store_true", help="let frozen blocks wait on the host, as few as will do")
@@ -116,7 +117,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _memory(text: str) -> dict[torch.device, int]:
     try:
-        return limits.parse(text)
+        return read_amounts(text, own_devices)
     except PlacementError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -15,8 +15,8 @@ from autoplace._torch import proofs
 from autoplace.cli import check_paging, check_training
 from autoplace.errors import PlacementError
 from autoplace.hardware import links
+from autoplace.hardware.amounts import free_and_total
 from autoplace.hardware.devices import CPU, accelerators
-from autoplace.planning.budgets import free_and_total
 from autoplace.text.sizes import format_size
 from autoplace.transfer import speeds
 

@@ -90,4 +90,4 @@ def _equals_plain(work: Work, devices: list[torch.device]) -> str:
 
 
 def _downloaded(session: Session) -> int:
-    return sum(card.mover.downloaded for card in session._ledger.cards.values() if card.is_started)
+    return sum(card.downloaded for card in session._pager.readings().values())

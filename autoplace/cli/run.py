@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autoplace.auto.session import Session, enable
+from autoplace.cli import script
 from autoplace.cli.arguments import _speeds
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import rank_variable
-from autoplace.launch import script
 from autoplace.text.console import say
 
 SUMMARY = "run a script that was written for one large GPU on the devices that are here"
@@ -30,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--memory",
         metavar="SIZES",
-        help="each device's limit, as 16GiB,16GiB or 0=24GB,2=90%%,cpu=64GiB (default: its free memory, less a margin)",
+        help="limits, as 16GiB for each card, 16GiB,24GiB or 0=24GB,2=90%%,cpu=64GiB (default: what is free)",
     )
     add("--repair", action="store_true", help="move tensors to the device on which they are needed")
     add("--report", type=Path, metavar="FILE", help="save a picture of what fills the devices, as HTML")

@@ -22,10 +22,6 @@ def is_library_function(function: object) -> bool:
     return written_in.get("__name__", "").partition(".")[0] in _PACKAGES
 
 
-def is_cache_class(kind: type) -> bool:
-    return any(base.__name__.endswith("Cache") for base in kind.__mro__)
-
-
 def declared_skip_keys(module: nn.Module) -> frozenset[str]:
     """The arguments that a model asks accelerate not to move."""
     keys: set[str] = set()

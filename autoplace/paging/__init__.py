@@ -1,7 +1,12 @@
 """Paging: a device's storages rest on the host while there is no room for them, and return before they are used.
 
-Every tensor stays on the device that the program asked for. Only its bytes leave. `mode.py` sees each operator and
-asks the `ledger.py` for its operands. Each device's `card.py` makes room, its `mover.py` copies, and its `schedule/`
-says which page should leave or return next. `guards/` covers what reaches memory without an operator, and
-`session.py` turns it all on and off. docs/architecture.md follows one operator through these files.
+Every tensor stays on the device that the program asked for. Only its bytes leave. Code outside this folder uses the
+`Pager` of `pager.py`, and so does `report/`. Inside, each class answers one question:
+
+- `Page`: where are this storage's bytes?
+- `Ledger`: which page is this tensor in? It is for the whole process, and has the one lock.
+- `Card`: what should leave this device, or return to it? Its `schedule/` advises, and its `Copier` moves the bytes.
+- `Operation`: what does this one operator need, on which cards? `mode.py` makes one, and `attempts.py` runs it.
+
+`guards/` covers what reaches memory without an operator. docs/architecture.md follows one operator through the files.
 """

@@ -53,8 +53,8 @@ def allocate(ledger: Ledger, device: torch.device, nbytes: int, make: Callable[[
         return attempts.run(ledger, _ALLOCATE, lambda *_, **__: make(), ([nbytes],), keywords, is_recorded=False)
 
 
-def bring_all_back(ledger: Ledger, purpose: str) -> None:
-    """Return every page to its device, and make the ledger idle.
+def end_paging(ledger: Ledger, purpose: str) -> None:
+    """Return every page to its device, and page no more. `purpose` names what needs that.
 
     Raises:
         OutOfRoomError: They do not fit. Paging goes on.
@@ -73,7 +73,7 @@ def bring_all_back(ledger: Ledger, purpose: str) -> None:
                 for page in out:
                     card.fetch(page)
             except BaseException as error:
-                ledger.is_shaken = True
+                ledger.needs_recount = True
                 if not isinstance(error, torch.OutOfMemoryError):
                     raise
                 raise OutOfRoomError(
@@ -81,4 +81,4 @@ def bring_all_back(ledger: Ledger, purpose: str) -> None:
                     f"{format_size(needed)}, and it offers {format_size(card.capacity.nbytes)}. Delete some of them, "
                     "or move them to the CPU, first. Paging is still on."
                 ) from None
-        ledger.forget_pages()
+        ledger.end(purpose)

@@ -21,9 +21,9 @@ from autoplace.paging.card import Card
 from autoplace.paging.effects import save_effects
 from autoplace.paging.host import HostIsFull
 from autoplace.paging.ledger import Ledger
+from autoplace.paging.operation import Operation, workspace_for
 from autoplace.paging.operators import Operator
 from autoplace.paging.page import HERE
-from autoplace.paging.step import Step, workspace_for
 
 # cuDNN, cuBLAS and the driver allocate for themselves, and fail in their own words.
 _LIBRARY_IS_SHORT = re.compile(r"unable to find an engine|_STATUS_ALLOC_FAILED|(CUDA|HIP)\]?( error)?: out of memory")
@@ -48,97 +48,97 @@ def run(
     is_recorded: bool = True,
 ) -> Any:
     """Call something whose arguments the caller holds, with those on their devices and room for its results."""
-    step, remedies = Step(ledger, operator, args, kwargs), None
-    step.is_recorded = is_recorded
-    if operator.is_convolution and not ledger.is_busy and step.tensors:
-        card = ledger.card(step.tensors[0].device)
+    operation, remedies = Operation(ledger, operator, args, kwargs), None
+    operation.is_recorded = is_recorded
+    if operator.is_convolution and not ledger.is_busy and operation.tensors:
+        card = ledger.card(operation.tensors[0].device)
         if card is not None:
-            ledger.expect(card.device, workspace_for(step.tensors, card))
+            ledger.expect(card.device, workspace_for(operation.tensors, card))
     while True:
         undo, has_started, is_followed = None, False, ledger.is_busy
         try:
             if is_followed:
                 with ledger.lock:
-                    step.begin()
+                    operation.begin()
             if operator.is_random or operator.statistics:
-                undo = save_effects(step)
+                undo = save_effects(operation)
             if not operator.may_repeat:
-                step.release_operands()
+                operation.release_operands()
             has_started = True
             result = call(*args, **kwargs)
             break
         except BaseException as error:
-            ledger.is_shaken = True
-            if not is_out_of_memory(error) or ledger.paused_for or (has_started and not operator.may_repeat):
+            ledger.needs_recount = True
+            if not is_out_of_memory(error) or ledger.ended_by or (has_started and not operator.may_repeat):
                 raise
             if undo is not None:
                 undo()
             failure = error.with_traceback(None)  # its frames may hold what was allocated so far
-        remedies = remedies or _remedies(step, str(failure))
-        _apply_next(remedies, step, failure)
+        remedies = remedies or _remedies(operation, str(failure))
+        _apply_next(remedies, operation, failure)
     if not is_followed:
         ledger.spend(result)
         return result
     try:
         with ledger.lock:
-            step.end(result)
+            operation.end(result)
     except BaseException:
-        ledger.is_shaken = True
+        ledger.needs_recount = True
         raise
     return result
 
 
-def _apply_next(remedies: Iterator[None], step: Step, failure: BaseException) -> None:
+def _apply_next(remedies: Iterator[None], operation: Operation, failure: BaseException) -> None:
     try:
         next(remedies)
     except HostIsFull:
-        raise OutOfRoomError(messages.host_is_full(step.ledger)) from None
+        raise OutOfRoomError(messages.host_is_full(operation.ledger)) from None
     except StopIteration:
-        if not isinstance(failure, torch.OutOfMemoryError) or not step.cards:
+        if not isinstance(failure, torch.OutOfMemoryError) or not operation.cards:
             raise failure from None
-        raise OutOfRoomError(messages.does_not_fit(step, str(failure))) from None
+        raise OutOfRoomError(messages.does_not_fit(operation, str(failure))) from None
 
 
-def _remedies(step: Step, complaint: str) -> Iterator[None]:
+def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
     """Free more and more memory, and yield each time that another try may succeed. The cheap remedies come first."""
-    ledger = step.ledger
+    ledger = operation.ledger
     with ledger.lock:
         was_busy = ledger.is_busy
         ledger.wake()
         ledger.settle()
-        step.find_pages()
-        cards = step.cards or list(ledger.cards.values())
+        operation.find_pages()
+        cards = operation.cards or list(ledger.cards.values())
         asked = messages.bytes_asked_for(complaint)
         for card in cards:
             card.note_setback()
             if card.room >= asked:  # there is room in sum, so it is in pieces
                 card.is_fragmented = True
-                if step.was_expected:
+                if operation.was_expected:
                     card.lower_budget()
     if not was_busy:
         yield
-    yield from _evict_more(step, cards, asked)
+    yield from _evict_more(operation, cards, asked)
     for loosen in (ledger.find_pages, ledger.holds.finish_collectives):
         with ledger.lock:
             has_helped = loosen()
         if has_helped:
-            yield from _evict_more(step, cards, asked)
+            yield from _evict_more(operation, cards, asked)
     while _locked(ledger, ledger.holds.drop_old_pointers):
-        yield from _evict_more(step, cards, asked)
+        yield from _evict_more(operation, cards, asked)
     if any([_locked(ledger, card.capacity.give_up_margin) for card in cards]):  # noqa: C419 - each card must be asked
         yield
     deadline = time.monotonic() + _PATIENCE
     while True:
         is_alone = not ledger.holds.others_are_running()
-        _start_afresh(step, cards, pause=0 if is_alone else _jitter.uniform(0.001, 0.02))
+        _start_afresh(operation, cards, pause=0 if is_alone else _jitter.uniform(0.001, 0.02))
         yield
         if (is_alone and not ledger.holds.others_are_running()) or time.monotonic() > deadline:
             return
 
 
-def _evict_more(step: Step, cards: list[Card], asked: int) -> Iterator[None]:
+def _evict_more(operation: Operation, cards: list[Card], asked: int) -> Iterator[None]:
     """Each bite is twice the last. They end at several times the device, since other threads may keep refilling it."""
-    ledger, bite, has_collected = step.ledger, 0, False
+    ledger, bite, has_collected = operation.ledger, 0, False
     while bite <= _LAST_BITE * max((card.budget for card in cards), default=0):
         bite = max(2 * bite, asked, *(int(_FIRST_BITE * card.budget) for card in cards), 1)
         try:
@@ -157,9 +157,9 @@ def _evict_more(step: Step, cards: list[Card], asked: int) -> Iterator[None]:
         yield
 
 
-def _start_afresh(step: Step, cards: list[Card], pause: float) -> None:
+def _start_afresh(operation: Operation, cards: list[Card], pause: float) -> None:
     """Evict the operands too, and empty the allocator's cache. One small tensor can keep a large segment in use."""
-    ledger = step.ledger
+    ledger = operation.ledger
     with ledger.holds.without_innermost():
         time.sleep(pause)
         with ledger.lock:

@@ -7,7 +7,7 @@ card adds up its pages, and only now and then measures the rest.
 The allocator may have enough memory in sum and none in one piece, because small tensors move into the blocks that
 large ones have left. Once that has happened, a page that returns takes the block of a page of its own size.
 
-Only the ledger calls these methods, under its lock.
+Whoever calls these methods holds the ledger's lock.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ import torch
 
 from autoplace.hardware import host_memory
 from autoplace.paging.capacity import Capacity
+from autoplace.paging.copier import Copier
 from autoplace.paging.files.file_copy import FileCopy
 from autoplace.paging.files.finder import Finder, forget_source, source_of
-from autoplace.paging.host import Host, HostIsFull, Shelf
-from autoplace.paging.mover import Mover
-from autoplace.paging.page import HERE, KEPT, OUT, Page
+from autoplace.paging.host import Host, HostIsFull, HostPool
+from autoplace.paging.page import HERE, OUT, TRAINED, Page
+from autoplace.paging.readings import Reading
 from autoplace.paging.schedule.costs import rates_of
 from autoplace.paging.schedule.schedule import Schedule
 
@@ -55,19 +56,19 @@ class Card:
         self.smallest = 0  # the bytes from which a storage is a page
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
-        self.evictions = self.setbacks = 0
+        self.evictions = 0
         self.is_fragmented = False
         self._next_prefetch = 0  # a position of the schedule
-        self.on_first_eviction: Callable[[Card], None] = lambda card: None
+        self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
         self._share, self._host, self._files, self._speeds = _FIRST_SHARE, host, files, speeds
         self.is_started = False
         self.measure()
 
     def start(self) -> None:
-        """Get ready to move pages. Work that was queued before now is on streams that the mover has not seen."""
+        """Get ready to move pages. Work that was queued before now is on streams that the copier has not seen."""
         torch.accelerator.synchronize(self.device.index)
         if not self.is_started:
-            self.mover = Mover(self.device, Shelf(self._host, self.capacity.nbytes))
+            self.copier = Copier(self.device, HostPool(self._host, self.capacity.nbytes))
             self.schedule = Schedule(self.pages, rates_of(self.device, self._speeds, self.capacity.nbytes))
             self.is_started = True
         self.capacity.read()
@@ -76,9 +77,9 @@ class Card:
     def close(self) -> None:
         """Stop paging. Every page is on the device."""
         if self.is_started:
-            self.mover.close()
+            self.copier.close()
         for page in self.pages.values():
-            page.copy = None
+            page.release_copy()
         self.capacity.close()
 
     # Counting
@@ -86,6 +87,15 @@ class Card:
     @property
     def room(self) -> int:
         return self.budget - self.resident - self.other
+
+    def reading(self) -> Reading:
+        sizes = self.device, self.capacity.nbytes, self.budget, self.nbytes, max(self.other, 0)
+        if not self.is_started:
+            return Reading(*sizes)
+        traffic, schedule = (self.copier.uploaded, self.copier.downloaded, self.evictions), self.schedule
+        position, expected = schedule.recording.end, schedule.cursor.position
+        positions = position, 0 if expected is None else position - expected, self.latest_use_of_evicted
+        return Reading(*sizes, *traffic, *positions, schedule.now, schedule.computing)
 
     def measure(self) -> None:
         self.budget = int(self._share * self.capacity.nbytes)
@@ -119,7 +129,7 @@ class Card:
         self.nbytes += nbytes - page.nbytes
         self.resident += nbytes - page.nbytes
         self._unlist(page)
-        page.nbytes = nbytes
+        page.resize(nbytes)
         if not nbytes:
             self.keep(page)
 
@@ -132,7 +142,7 @@ class Card:
             self.resident -= page.nbytes
         if self.is_started:
             self.schedule.remove(page)
-        _release_copy(page)
+        page.release_copy()
 
     def _unlist(self, page: Page) -> None:
         twins = self._by_size.get(page.nbytes, {})
@@ -142,7 +152,6 @@ class Card:
 
     def note_setback(self) -> None:
         """The device ran out of memory. Other programs may have taken some, so read everything again."""
-        self.setbacks += 1
         self.capacity.read()
         self.capacity.enforce()
         self.recount()
@@ -157,7 +166,7 @@ class Card:
     def fetch(self, page: Page) -> None:
         storage = page()
         if storage is not None and page.state is OUT:
-            self.mover.fetch(page, storage)
+            self.copier.fetch(page, storage)
             self.resident += page.nbytes
             self.schedule.fetched(page)
             if isinstance(page.copy, FileCopy) and page.copy.cached is None:
@@ -169,41 +178,34 @@ class Card:
             self.schedule.forget(page)
             return
         self._save(page)
-        self.mover.evict(page, storage)
+        self.copier.evict(page, storage)
         self.resident -= page.nbytes
         self.schedule.evicted(page)
         self.evictions += 1
         self.latest_use_of_evicted = max(self.latest_use_of_evicted, page.last_use)
         if self.evictions == 1:
-            self.on_first_eviction(self)
+            self.on_first_eviction(self.reading())
 
     def prepare(self, page: Page, is_written: bool) -> None:
-        """Get a page that is on the device ready for a kernel.
-
-        A kernel may write what it does not declare, so only a frozen weight, or a page that is still its file's
-        bytes, keeps its copy while it is in use.
-        """
-        if is_written and page.is_trusted:
-            page.is_trusted = None
-        is_its_files = page.is_trusted is None and not is_written and isinstance(page.copy, FileCopy)
-        if page.copy is not None and not page.is_trusted and not is_its_files:
-            self.distrust_copy(page)
+        """Get a page that is on the device ready for a kernel."""
+        if not page.keeps_copy_in_use(is_written) and page.copy is not None:
+            self.drop_copy(page)
         elif page.arrival is not None:
             self.schedule.await_copy(page)
-            self.mover.await_arrival(page)
+            self.copier.await_arrival(page)
 
-    def distrust_copy(self, page: Page) -> None:
+    def drop_copy(self, page: Page) -> None:
         """The page is on the device, and may be about to change."""
         self.schedule.await_copy(page)
-        self.mover.await_copies(page)
-        _release_copy(page)
+        self.copier.await_copies(page)
+        page.release_copy()
 
     def keep(self, page: Page) -> None:
         """The page is on the device, and stays."""
         if self.is_started:
-            self.distrust_copy(page)
+            self.drop_copy(page)
             self.schedule.forget(page)
-        page.state = KEPT
+        page.keep()
 
     def make_room(self, nbytes: int, held: Held) -> None:
         """Evict until `nbytes` more are within the budget, or until the schedule offers no more pages."""
@@ -275,23 +277,28 @@ class Card:
         storage = page()
         if page.copy is not None or storage is None:
             return
-        if source_of(storage) is not None and page.is_trusted is not False:
-            row = self.mover.read_now(page, storage)
-            page.copy = self._files.confirm(storage, host_memory.bytes_at(row.data_ptr(), page.nbytes))
+        if source_of(storage) is not None and page.role is not TRAINED:
+            self.rest_in_file(page, storage, self.copier.read_now(page, storage))
         if page.copy is None:
-            self.mover.save(page, storage)
+            self.copier.save(page, storage)
             self.schedule.saved(page)
 
     # Pages that rest in files
 
+    def rest_in_file(self, page: Page, storage: torch.UntypedStorage, on_host: torch.Tensor) -> None:
+        """Take the file that the page came from as its copy, if that equals `on_host`, which has the page's bytes."""
+        copy = self._files.confirm(storage, host_memory.bytes_at(on_host.data_ptr(), page.nbytes))
+        if copy is not None:
+            page.take_copy(copy)
+
     def _after_reading(self, page: Page, storage: torch.UntypedStorage, copy: FileCopy) -> None:
         """Read on ahead. A page that is needed again and again also stays in RAM, if there is room."""
         upcoming = (each.copy for each in self.schedule.upcoming())
-        self.mover.reader.read_ahead(x for x in upcoming if isinstance(x, FileCopy) and x.cached is None)
+        self.copier.reader.read_ahead(x for x in upcoming if isinstance(x, FileCopy) and x.cached is None)
         copy.reads += 1
-        if copy.reads > 1 and (self.mover.shelf.has_room_to_spare(page.nbytes) or self._drop_idle_cache(page.nbytes)):
+        if copy.reads > 1 and (self.copier.pool.has_room_to_spare(page.nbytes) or self._drop_idle_cache(page.nbytes)):
             with contextlib.suppress(HostIsFull):
-                self.mover.cache(page, storage, copy)
+                self.copier.cache(page, storage, copy)
                 self.schedule.saved(page)
 
     def _drop_idle_cache(self, nbytes: int) -> bool:
@@ -299,7 +306,7 @@ class Card:
         for page in self.pages.values():
             if page.state is OUT and page.due is None and isinstance(page.copy, FileCopy) and page.copy.takes_memory:
                 page.copy.release()
-                if self.mover.shelf.has_room_to_spare(nbytes):
+                if self.copier.pool.has_room_to_spare(nbytes):
                     return True
         return False
 
@@ -310,13 +317,13 @@ class Card:
             return
         forget_source(storage)
         if page.state is not OUT:
-            self.distrust_copy(page)
+            self.drop_copy(page)
         elif copy.cached is not None:
-            page.copy = copy.cached
+            page.take_copy(copy.cached)
         else:
-            own = self.mover.shelf.allocate_unpinned(page.nbytes)
+            own = self.copier.pool.allocate_unpinned(page.nbytes)
             copy.read_into(host_memory.bytes_at(own.address(), page.nbytes))
-            page.copy = own
+            page.take_copy(own)
 
     # Last resorts
 
@@ -334,15 +341,9 @@ class Card:
         spare = [x for x in self.pages.values() if x.copy is not None and x.copy.takes_memory]
         cached = [page for page in spare if isinstance(page.copy, FileCopy)][: len(spare) // 8 + 1]
         for page in cached:
-            self.mover.await_copies(page)
+            self.copier.await_copies(page)
             page.copy.release()  # type: ignore[union-attr]
         twice = [] if cached else [page for page in spare if page.state is HERE]
         for page in twice:
-            self.distrust_copy(page)
+            self.drop_copy(page)
         return bool(cached or twice)
-
-
-def _release_copy(page: Page) -> None:
-    copy, page.copy = page.copy, None
-    if copy is not None:
-        copy.release()

@@ -8,19 +8,19 @@ from collections.abc import Callable
 import torch
 
 from autoplace.hardware.devices import is_accelerator, random_state, set_random_state
-from autoplace.paging.step import Step
+from autoplace.paging.operation import Operation
 
 
-def save_effects(step: Step) -> Callable[[], object] | None:
+def save_effects(operation: Operation) -> Callable[[], object] | None:
     """A function that puts the generator and batch norm's statistics back as they are now."""
-    device = step.kwargs.get("device") or (step.tensors[0].device if step.tensors else None)
-    if device is None or not is_accelerator(device) or step.ledger.paused_for:
+    device = operation.kwargs.get("device") or (operation.tensors[0].device if operation.tensors else None)
+    if device is None or not is_accelerator(device) or operation.ledger.ended_by:
         return None
-    if step.operator.is_random:
-        return _save_generator(step, device)
-    if step.operator.training is not None and not step.args[step.operator.training]:
+    if operation.operator.is_random:
+        return _save_generator(operation, device)
+    if operation.operator.training is not None and not operation.args[operation.operator.training]:
         return None
-    statistics = [step.args[index] for index in step.operator.statistics if step.args[index] is not None]
+    statistics = [operation.args[index] for index in operation.operator.statistics if operation.args[index] is not None]
     before = [tensor.clone() for tensor in statistics]
 
     def undo() -> None:
@@ -30,8 +30,8 @@ def save_effects(step: Step) -> Callable[[], object] | None:
     return undo
 
 
-def _save_generator(step: Step, device: torch.device) -> Callable[[], object]:
-    given = [value for value in (*step.args, *step.kwargs.values()) if isinstance(value, torch.Generator)]
+def _save_generator(operation: Operation, device: torch.device) -> Callable[[], object]:
+    given = [value for value in (*operation.args, *operation.kwargs.values()) if isinstance(value, torch.Generator)]
     if given:
         return functools.partial(given[0].set_state, given[0].get_state())
     return functools.partial(set_random_state, device, random_state(device))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autoplace._torch import storage_api
-from autoplace.paging.operators import tensors_in
+from autoplace.paging.operators import argument_tensors
 
 _LATEST_POINTERS = 8  # of a call, which stay even when there is no room
 
@@ -18,7 +18,7 @@ class Keys(frozenset[int]):
     """Stands for tensors that should not be kept alive, among the arguments of something that is running."""
 
 
-class Region(Keys):
+class CompiledInputs(Keys):
     """The inputs of compiled code. No page leaves on its account, so any pointer that it asks for is safe."""
 
 
@@ -54,7 +54,7 @@ class Holds:
         if entry is None:
             return False
         first = entry[0][0] if entry[0] else None
-        return isinstance(first, Region) or (isinstance(first, Keys) and key in first) or key in _keys_of(entry)
+        return isinstance(first, CompiledInputs) or (isinstance(first, Keys) and key in first) or key in _keys_of(entry)
 
     def others_are_running(self) -> bool:
         own = threading.get_ident()
@@ -104,7 +104,7 @@ class Holds:
 
 
 def keys_of(*values: Any) -> Keys:
-    return Keys(map(storage_api.key_of, storage_api.dense_parts(tensors_in(values))))
+    return Keys(map(storage_api.key_of, storage_api.dense_parts(argument_tensors(values))))
 
 
 def _keys_of(entry: Any) -> set[int]:

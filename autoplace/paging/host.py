@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 
 from autoplace.hardware import host_memory
-from autoplace.hardware.devices import rank_variable
 from autoplace.transfer import pinned
 from autoplace.transfer.extents import Extent, Extents
+from autoplace.transfer.pinned import LARGEST_SLAB
 
-_ALIGNMENT = 256
-_LARGEST_SLAB = 1 << 30  # some kernels refuse to pin 2 GiB at once
-_PINNED_SHARE_OF_RAM = 0.4  # Windows pins at most half
 _PINNED_SHARE_OF_LIMIT = 0.75
 _SPARE_SHARE_OF_RAM = 0.05
 _CACHED_SHARE_OF_LIMIT, _UNCACHED_SHARE_OF_RAM = 0.9, 0.2
@@ -43,12 +40,14 @@ class Host:
             self._unread = min(spare, nbytes + _BETWEEN_READINGS)
         return nbytes <= self._unread
 
-    def may_pin(self, nbytes: int) -> bool:
-        ranks = max(rank_variable("LOCAL_WORLD_SIZE", default=1), 1)
-        allowed = _PINNED_SHARE_OF_RAM * host_memory.total_bytes() / ranks
-        if self.limit is not None:
-            allowed = min(allowed, _PINNED_SHARE_OF_LIMIT * self.limit)
-        return self.pinned + nbytes <= allowed and self.has_room(nbytes)
+    def pin(self, nbytes: int) -> Tensor | None:
+        """A slab, if the host's limit and the budget for pinned memory both allow it."""
+        is_within_limit = self.limit is None or self.pinned + nbytes <= _PINNED_SHARE_OF_LIMIT * self.limit
+        slab = pinned.slab(nbytes) if is_within_limit and self.has_room(nbytes) else None
+        if slab is not None:
+            self.take(nbytes)
+            self.pinned += nbytes
+        return slab
 
     def has_room_to_spare(self, nbytes: int) -> bool:
         """For bytes that a file holds too. The rest of the machine, and pages that have no file, come first."""
@@ -56,20 +55,19 @@ class Host:
             return self.used + nbytes <= _CACHED_SHARE_OF_LIMIT * self.limit and self.has_room(nbytes)
         return host_memory.free_bytes() - nbytes > _UNCACHED_SHARE_OF_RAM * host_memory.total_bytes()
 
-    def take(self, nbytes: int, is_pinned: bool = False) -> None:
+    def take(self, nbytes: int) -> None:
         self.used += nbytes
-        self.pinned += nbytes * is_pinned
         self._unread -= nbytes
 
 
 class HostCopy:
     """A page's bytes in the host's memory."""
 
-    __slots__ = ("_extent", "_row", "_shelf", "is_pinned")
-    takes_memory = True
+    __slots__ = ("_extent", "_pool", "_row", "is_pinned")
+    takes_memory, is_in_a_file = True, False
 
-    def __init__(self, shelf: Shelf, row: Tensor, extent: Extent | None) -> None:
-        self._shelf, self._row, self._extent = shelf, row, extent
+    def __init__(self, pool: HostPool, row: Tensor, extent: Extent | None) -> None:
+        self._pool, self._row, self._extent = pool, row, extent
         self.is_pinned = extent is not None
 
     def read(self) -> Tensor:
@@ -80,23 +78,22 @@ class HostCopy:
 
     def release(self) -> None:
         if self._extent is None:
-            self._shelf.host.used -= len(self._row)
+            self._pool.host.used -= len(self._row)
         else:
-            self._shelf.free.give(self._extent)
+            self._pool.free.give(self._extent)
 
 
-class Shelf:
+class HostPool:
     """One device's share of the host."""
 
     def __init__(self, host: Host, device_bytes: int) -> None:
         self.host, self.device_bytes = host, device_bytes
         self.free = Extents()
         self._slabs: list[Tensor] = []
-        self._usual_slab = min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), _LARGEST_SLAB)
-        self._can_pin = True
+        self._usual_slab = min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), LARGEST_SLAB)
 
     def allocate(self, nbytes: int) -> HostCopy:
-        padded = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        padded = pinned.padded(nbytes)
         extent = self.free.take(padded)
         if extent is None and self._add_slab(padded):
             extent = self.free.take(padded)
@@ -105,7 +102,7 @@ class Shelf:
         return self.allocate_unpinned(nbytes)
 
     def has_room_to_spare(self, nbytes: int) -> bool:
-        return self.free.largest() >= nbytes + _ALIGNMENT or self.host.has_room_to_spare(nbytes)
+        return self.free.largest() >= pinned.padded(nbytes) or self.host.has_room_to_spare(nbytes)
 
     def allocate_unpinned(self, nbytes: int) -> HostCopy:
         if not self.host.has_room(nbytes):
@@ -119,14 +116,11 @@ class Shelf:
 
     def _add_slab(self, nbytes: int) -> bool:
         """Prefer a slab with room for several such pages, so that its rest is a small part of it."""
-        roomy = min(max(pinned.power_of_two(4 * nbytes), self._usual_slab), _LARGEST_SLAB)
+        roomy = min(max(pinned.power_of_two(4 * nbytes), self._usual_slab), LARGEST_SLAB)
         for size in (roomy, pinned.power_of_two(nbytes)):
-            if self._can_pin and nbytes <= size <= _LARGEST_SLAB and self.host.may_pin(size):
-                slab = pinned.allocate(size)
-                self._can_pin = slab is not None
-                if slab is not None:
-                    self._slabs.append(slab)
-                    self.free.give(Extent(size, len(self._slabs) - 1, 0))
-                    self.host.take(size, is_pinned=True)
-                    return True
+            slab = self.host.pin(size) if nbytes <= size <= LARGEST_SLAB else None
+            if slab is not None:
+                self._slabs.append(slab)
+                self.free.give(Extent(size, len(self._slabs) - 1, 0))
+                return True
         return False

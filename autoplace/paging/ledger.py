@@ -1,4 +1,4 @@
-"""The owner of all pages and cards.
+"""Finds the page of any tensor, and the card of any device.
 
 While every device has room, the ledger is *idle*: it knows no pages, and only counts down a credit of bytes for each
 device. When a credit is spent it asks the allocator. Once a device is really short, the ledger *wakes*: it finds the
@@ -14,20 +14,21 @@ import gc
 import itertools
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from autoplace._torch import operator_api, storage_api
-from autoplace.hardware import host_memory
 from autoplace.hardware.devices import is_accelerator
 from autoplace.paging.card import Card
 from autoplace.paging.files.finder import Finder
 from autoplace.paging.holds import Holds
 from autoplace.paging.host import Host
 from autoplace.paging.origins import Origins
-from autoplace.paging.page import HERE, KEPT, OUT, Page
+from autoplace.paging.page import HERE, OUT, Page
+from autoplace.paging.readings import Listener
+from autoplace.paging.training import Training
 
 _IS_KEPT = "_autoplace_kept"  # an attribute of storages that were exported before they became pages
 _SMALLEST_FROM_A_FILE = 512
@@ -39,20 +40,15 @@ class Ledger:
         """`limits` are by a device's index, and None stands for the host."""
         self.lock = threading.RLock()
         self.is_busy = False
-        self.is_shaken = False  # an error may have interrupted the counting
-        self.has_run_eagerly = False  # some compiled code did not fit
-        self.paused_for: str | None = None  # what the program does that rules paging out
+        self.needs_recount = False  # an error may have interrupted the counting
+        self.ended_by: str | None = None  # what the program has done that rules paging out
         self.credits: dict[int, float] = collections.defaultdict(int, {-1: math.inf})  # the host's index is -1
         self.pages: dict[int, Page] = {}  # by key
         self.cards: dict[int, Card] = {}
         self.dead: collections.deque[Page] = collections.deque()
         self.holds, self.host, self.origins = Holds(), Host(limits.get(None)), Origins()
         self.files = Finder()
-        self.on_first_eviction: Callable[[Card], None] = lambda card: None
-        self.on_error: Callable[[BaseException], None] = lambda error: None  # of an operator
-        self.latest_backward = -1  # the number that torch gave that pass
-        self.graphs_built = 0  # rises whenever a weight is used with gradients on
-        self.on_step: Callable[[Card], None] | None = None  # called after each operator
+        self.training, self.listener = Training(), Listener()
         self.limits, self._speeds = dict(limits), dict(speeds)
         self._numbers = itertools.count(1)
 
@@ -87,7 +83,7 @@ class Ledger:
             card = self.cards.get(index)
             if card is None and index < backend.device_count():
                 card = Card(torch.device(device.type, index), self.limit_of(index), self.host, self.files, self._speeds)
-                card.on_first_eviction = lambda card: self.on_first_eviction(card)
+                card.on_first_eviction = lambda reading: self.listener.on_first_eviction(reading)
                 if self.is_busy:
                     card.start()
                 self.cards[index] = card
@@ -115,7 +111,7 @@ class Ledger:
         if device.index is not None and self.credits[device.index] >= max(nbytes, 1):
             return
         with self.lock:
-            card = None if self.paused_for else self.card(device)
+            card = None if self.ended_by else self.card(device)
             if card is None:
                 self.credits[-1 if device.index is None else device.index] = math.inf
                 return
@@ -126,7 +122,7 @@ class Ledger:
 
     def wake(self) -> None:
         with self.lock:
-            if self.is_busy or self.paused_for:
+            if self.is_busy or self.ended_by:
                 return
             for card in self.cards.values():
                 card.start()
@@ -170,7 +166,7 @@ class Ledger:
             return None
         page = Page(storage, self._on_death, key, next(self._numbers), nbytes, card.device.index)
         if not storage.resizable() or self.is_kept(storage):
-            page.state = KEPT
+            page.keep()
         self.pages[key] = page
         card.add(page, is_new)
         self.origins.note(page, card.budget, is_new)
@@ -183,18 +179,6 @@ class Ledger:
             return self.adopt(storage_api.storage_of(tensor), is_new=False)
         return page
 
-    def note_weight(self, page: Page, tensor: Tensor) -> None:
-        """A weight that is not being trained is trusted not to change unseen, so it need not be copied out again."""
-        if isinstance(tensor, nn.Parameter):
-            page.is_weight = True
-            if tensor.requires_grad and torch.is_grad_enabled():
-                page.is_trusted = False
-                self.graphs_built += 1
-                if operator_api.backward_pass_id() < 0:
-                    page.trained_after = self.latest_backward
-            elif page.is_trusted is None or not (tensor.requires_grad or storage_api.gradient_of(tensor)):
-                page.is_trusted = True
-
     def note_upload(self, source: Tensor, target: Tensor) -> None:
         """`target` has been filled from another device's `source`, which may show a part of a file."""
         if not storage_api.is_plain_on_device(target) or target.nbytes < _SMALLEST_FROM_A_FILE:
@@ -205,11 +189,11 @@ class Ledger:
             page, storage = self.pages.get(storage_api.key_of(target)), storage_api.storage_of(target)
             # If pages are leaving already, compare now, while the host has the bytes. That spares a download.
             if page is not None and page.state is HERE and source.is_cpu and _have_one_layout(source, target):
-                page.copy = self.files.confirm(storage, host_memory.bytes_at(source.data_ptr(), page.nbytes))
+                self.cards[page.index].rest_in_file(page, storage, source)
 
     def is_moving(self) -> bool:
-        """Whether a mover is at work. Under the lock, it can only be this thread's."""
-        return self.is_busy and any(card.mover.is_moving for card in self.cards.values())
+        """Whether a copier is at work. Under the lock, it can only be this thread's."""
+        return self.is_busy and any(card.copier.is_moving for card in self.cards.values())
 
     def is_kept(self, storage: UntypedStorage) -> bool:
         return hasattr(storage, _IS_KEPT)
@@ -238,7 +222,7 @@ class Ledger:
             del self.pages[page.key]
             self.dead.append(page)
             if page.state is not OUT and (page.arrival is not None or page.departure is not None):
-                self.cards[page.index].mover.before_freeing(page)
+                self.cards[page.index].copier.before_freeing(page)
 
     def settle(self) -> None:
         """Bring the cards' sums up to date."""
@@ -246,18 +230,26 @@ class Ledger:
             page = self.dead[0]
             self.cards[page.index].bury(page)
             self.dead.popleft()
-        if self.is_shaken:
+        if self.needs_recount:
             for card in self.cards.values():
                 if card.is_started:
                     card.recount()
-            self.is_shaken = False
+            self.needs_recount = False
+
+    def count_new(self, storage: UntypedStorage) -> None:
+        """A storage has been allocated without an operator."""
+        with self.lock:
+            if self.is_busy:
+                self.adopt(storage, is_new=True)
+            else:
+                self.credits[storage.device.index] -= storage_api.size_of(storage)
 
     # Stopping
 
-    def forget_pages(self) -> None:
-        """Go back to being idle. Every page must be on its device."""
+    def end(self, cause: str) -> None:
+        """Forget all pages, and never wake again. Every page must be on its device."""
         with self.lock:
-            self.is_busy = False
+            self.is_busy, self.ended_by = False, cause
             for card in self.cards.values():
                 card.close()
             self.pages.clear()

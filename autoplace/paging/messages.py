@@ -9,8 +9,8 @@ from torch import Tensor
 from autoplace.hardware import host_memory
 from autoplace.paging import origins
 from autoplace.paging.ledger import Ledger
+from autoplace.paging.operation import Operation
 from autoplace.paging.page import KEPT, OUT
-from autoplace.paging.step import Step
 from autoplace.text.lists import abridge
 from autoplace.text.sizes import format_size, parse_size
 
@@ -23,14 +23,16 @@ def bytes_asked_for(complaint: str) -> int:
     return (parse_size(match[1].replace(",", "") + match[2].replace("bytes", "")) or 0) if match else 0
 
 
-def does_not_fit(step: Step, complaint: str) -> str:
-    card = step.cards[0]
-    pages = {page for page in step.pages if page is not None}
+def does_not_fit(operation: Operation, complaint: str) -> str:
+    card = operation.cards[0]
+    pages = {page for page in operation.pages if page is not None}
     operands, asked = sum(page.nbytes for page in pages), bytes_asked_for(complaint)
-    shapes = [_shape(tensor) for tensor in step.tensors] or [str(x) for x in step.args[:1] if isinstance(x, list)]
+    shapes = [_shape(tensor) for tensor in operation.tensors] or [
+        str(x) for x in operation.args[:1] if isinstance(x, list)
+    ]
     lines = [
         f"{card.device} is out of memory. One operator does not fit, even with everything else paged out.",
-        f"  Operator: {step.operator.name}({abridge(shapes)})",
+        f"  Operator: {operation.operator.name}({abridge(shapes)})",
         f"  Called at: {origins.scripts_line()}",
         f"  Its operands take {format_size(operands)}"
         + (f", and an allocation of {format_size(asked)} failed. " if asked else ". ")

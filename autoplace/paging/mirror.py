@@ -22,7 +22,7 @@ def works(device: torch.device) -> bool:
 @functools.cache
 def _proves(device: torch.device) -> bool:
     with operator_api.unobserved():
-        host = pinned.allocate(_PROBE)
+        host = pinned.buffer(_PROBE)
         if host is None or device.type == "xpu":
             return False
         host.fill_(3)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from autoplace._torch import dispatch_stack, operator_api, storage_api
 from autoplace.paging import access, attempts, holds, lists, operators
 from autoplace.paging.ledger import Ledger
-from autoplace.paging.operators import Kind, Operator, tensors_in
+from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _DETACH = torch.ops.aten.detach.default
@@ -58,22 +58,20 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
             try:
                 result = op(*args, **kwargs)
             except RuntimeError as error:
-                if not (attempts.is_out_of_memory(error) and operator.may_repeat and not ledger.paused_for):
+                if not (attempts.is_out_of_memory(error) and operator.may_repeat and not ledger.ended_by):
                     raise
             else:
                 if operator.makes_tensors:
                     ledger.spend(result)
                 return result
             ledger.wake()
-        if operator.is_simple and operator.kind is Kind.KERNEL:
+        if operator.is_simple and operator.kind is OperatorKind.KERNEL:
             return attempts.run(ledger, operator, op, args, kwargs)
         return _with_care(ledger, operator, args, kwargs)
     except RuntimeError as error:
-        ledger.on_error(error)
-        if ledger.paused_for and attempts.is_out_of_memory(error):
-            error.add_note(
-                f"autoplace: {ledger.paused_for} cannot run beside paging, so nothing is paged. Turn it off."
-            )
+        ledger.listener.on_error(error)
+        if ledger.ended_by and attempts.is_out_of_memory(error):
+            error.add_note(f"autoplace: {ledger.ended_by} cannot run beside paging, so nothing is paged. Turn it off.")
         raise
     finally:
         running[thread] = outer
@@ -107,7 +105,7 @@ def _note_weight(ledger: Ledger, weight: Tensor) -> None:
     for part in storage_api.dense_parts([weight]):
         page = ledger.pages.get(storage_api.key_of(part))
         if page is not None:
-            ledger.note_weight(page, weight)
+            ledger.training.note_use(page, weight)
 
 
 def _with_subclasses(ledger: Ledger | None, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -115,7 +113,7 @@ def _with_subclasses(ledger: Ledger | None, op: Any, types: Any, args: Sequence[
     if not dispatch_stack.is_empty() or operator_api.are_traced(types):
         return op(*args, **kwargs)
     if ledger is not None and ledger.is_busy:
-        for tensor in tensors_in(args):
+        for tensor in argument_tensors(args):
             if isinstance(tensor, nn.Parameter):
                 _note_weight(ledger, tensor)
     return NotImplemented
@@ -124,15 +122,15 @@ def _with_subclasses(ledger: Ledger | None, op: Any, types: Any, args: Sequence[
 def _with_care(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     op, kind = operator.op, operator.kind
     is_real = dispatch_stack.is_empty()  # or else a tracer below this mode must see the operator itself
-    if kind is Kind.COMPOSITE and is_real:
+    if kind is OperatorKind.COMPOSITE and is_real:
         with ledger.holds.without_innermost():
             return _watched(operator_api.call_composite, op, args, kwargs)
-    if kind is Kind.CUSTOM and is_real and (tensors := tensors_in((args, kwargs))):
+    if kind is OperatorKind.CUSTOM and is_real and (tensors := argument_tensors((args, kwargs))):
         call = functools.partial(_watched, operator_api.call_below_modes, op, tensors)
         return attempts.run(ledger, operator, lambda *args, **kwargs: call(args, kwargs), args, kwargs)
-    if kind is Kind.LISTS:
+    if kind is OperatorKind.LISTS:
         return _in_pieces(ledger, operator, args, kwargs)
-    if kind is Kind.COLLECTIVE:
+    if kind is OperatorKind.COLLECTIVE:
         return _collective(ledger, operator, args, kwargs)
     if operator.takes_storage:
         with access.reading(ledger, storage_api.untyped(args[1])):
@@ -174,7 +172,7 @@ def _collective(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs:
         if work is not None and operator_api.backward_pass_id() < 0:
             ledger.holds.hold_until_done(work, holds.keys_of(args, kwargs, result))
         elif "wait" not in operator.name:
-            for tensor in storage_api.dense_parts(tensors_in((args, kwargs, result))):
+            for tensor in storage_api.dense_parts(argument_tensors((args, kwargs, result))):
                 ledger.keep(storage_api.storage_of(tensor))
     return result
 

@@ -15,7 +15,7 @@ from autoplace._torch import operator_api
 from autoplace.paging.schedule.costs import flop_counter
 
 
-class Kind(enum.Enum):
+class OperatorKind(enum.Enum):
     VIEW = enum.auto()  # it reads no bytes
     KERNEL = enum.auto()  # one of torch's own, or a raw kernel
     LISTS = enum.auto()  # it does the same to each tensor of its lists, so it can run in pieces
@@ -35,11 +35,11 @@ _STATISTICS = ("running_mean", "running_var")  # batch norm writes them, whateve
 class Operator:
     """An operator, or anything else that is run as one. Without a schema, all of its tensors count as written."""
 
-    def __init__(self, name: str, kind: Kind = Kind.KERNEL) -> None:
+    def __init__(self, name: str, kind: OperatorKind = OperatorKind.KERNEL) -> None:
         self.name, self.kind = name, kind
         self.op: Any = None
         self.code = hash(name)
-        self.is_view = kind is Kind.VIEW
+        self.is_view = kind is OperatorKind.VIEW
         self.written: list[tuple[int, str]] | None = None  # the position and name of each argument that it writes
         self.statistics: list[int] = []  # the positions of those that a second try would update twice
         self.training: int | None = None  # the position of the flag without which it does not update them
@@ -53,7 +53,7 @@ class Operator:
 
     def written_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         written = self.written or ()
-        return tensors_in([args[index] if index < len(args) else kwargs.get(name) for index, name in written])
+        return argument_tensors([args[index] if index < len(args) else kwargs.get(name) for index, name in written])
 
     def flops(self, args: Sequence[Any]) -> int:
         try:
@@ -72,7 +72,7 @@ class Operator:
             left, right = tensors[-2], tensors[-1]
             return math.prod(left.shape[:-1]) * math.prod(right.shape[-1:]) * left.element_size()
         sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
-        if self.kind is Kind.LISTS or self.name == "cat":
+        if self.kind is OperatorKind.LISTS or self.name == "cat":
             return sum(sizes)
         return max(sizes) if self.op is not None else 0
 
@@ -94,7 +94,7 @@ def _from_schema(op: Any) -> Operator:
     operator = Operator(name if schema.namespace == "aten" else f"{schema.namespace}::{name}", _kind_of(op, schema))
     operator.code = hash(str(op))
     operator.makes_tensors = schema.makes_tensors
-    if operator.kind is not Kind.COLLECTIVE:  # their schemas declare no writes
+    if operator.kind is not OperatorKind.COLLECTIVE:  # their schemas declare no writes
         operator.written = [(index, x.name) for index, x in parameters if x.is_written or x.name in _STATISTICS]
     if "backward" not in name and "no_training" not in name and "no_update" not in name:
         operator.statistics = [index for index, x in parameters if x.name in _STATISTICS]
@@ -104,33 +104,35 @@ def _from_schema(op: Any) -> Operator:
     operator.is_random = torch.Tag.nondeterministic_seeded in op.tags
     operator.source = _COPIES.get(operator.name)
     operator.is_convolution = "convolution" in name
-    runs_others = operator.kind in (Kind.COMPOSITE, Kind.CUSTOM) or "linalg" in name
+    runs_others = operator.kind in (OperatorKind.COMPOSITE, OperatorKind.CUSTOM) or "linalg" in name
     operator.needs_autocast = runs_others and not operator_api.has_autocast_rule(op)
-    operator.may_repeat = operator.kind is Kind.KERNEL or operator.written == []
+    operator.may_repeat = operator.kind is OperatorKind.KERNEL or operator.written == []
     needs_care = operator.is_random or operator.statistics or operator.is_convolution or operator.takes_storage
-    is_ordinary = operator.kind in (Kind.KERNEL, Kind.LISTS) and not operator.needs_autocast and name != "empty"
+    is_ordinary = (
+        operator.kind in (OperatorKind.KERNEL, OperatorKind.LISTS) and not operator.needs_autocast and name != "empty"
+    )
     operator.is_simple = is_ordinary and not needs_care
     return operator
 
 
-def _kind_of(op: Any, schema: operator_api.Schema) -> Kind:
+def _kind_of(op: Any, schema: operator_api.Schema) -> OperatorKind:
     if _COLLECTIVES.fullmatch(schema.namespace):
-        return Kind.COLLECTIVE
+        return OperatorKind.COLLECTIVE
     if schema.namespace in ("aten", "prim") and _NO_BYTES.fullmatch(schema.name):
-        return Kind.VIEW
+        return OperatorKind.VIEW
     built_for = torch.accelerator.current_accelerator()  # asking whether it is there would start its driver
     if operator_api.is_composite(
         op, "cpu" if built_for is None else built_for.type
     ):  # before views, since `to` claims to be one
-        return Kind.COMPOSITE
+        return OperatorKind.COMPOSITE
     if schema.namespace != "aten":
-        return Kind.CUSTOM
+        return OperatorKind.CUSTOM
     if op.is_view:
-        return Kind.VIEW
-    return Kind.LISTS if _LISTS.fullmatch(schema.name) else Kind.KERNEL
+        return OperatorKind.VIEW
+    return OperatorKind.LISTS if _LISTS.fullmatch(schema.name) else OperatorKind.KERNEL
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def argument_tensors(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among `values`, and in their lists, tuples and dicts."""
     found = []
     for value in values:
@@ -139,7 +141,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
+            found += argument_tensors(value)
         elif type(value) is dict:
-            found += tensors_in(value.values())
+            found += argument_tensors(value.values())
     return found

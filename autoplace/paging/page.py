@@ -1,4 +1,20 @@
-"""One device storage that may leave its device."""
+"""One device storage that may leave its device, and the places that hold its bytes.
+
+A page has a `state`, which says whether its device holds its bytes, and may have a `copy` elsewhere: in pinned memory,
+in ordinary memory, in a file, or in a file and in memory at once. The rules are these:
+
+1. While a page has a copy, that holds its current bytes. So whatever may write a page first releases the copy, and a
+   page that has one can leave without a download.
+2. A page that is out has a copy. It cannot leave without one, and cannot release it until it is back.
+3. A kept page has no copy and never leaves, because something that paging cannot see points into it.
+4. Compute must wait for `arrival` before it uses the page, and for `departure` too before it writes or frees it.
+5. A page is marked as out before its memory is freed, and as here only once its upload is queued. So Ctrl-C between any
+   two lines leaves it in one state or the other.
+6. Only the methods here assign `state`, `copy`, `role`, `nbytes`, `arrival`, `departure` and `shell`. The fields under
+   "For the schedule" are advice, and belong to `schedule/`.
+
+The page only keeps the record. `copier.py` moves the bytes, and `card.py` decides when.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +31,29 @@ if TYPE_CHECKING:
 class State(enum.Enum):
     HERE = enum.auto()  # on its device, and free to leave
     OUT = enum.auto()  # only its copy holds its bytes
-    KEPT = enum.auto()  # on its device for good, because something else owns it or points into it
+    KEPT = enum.auto()  # on its device for good
+
+
+class Role(enum.Enum):
+    """A kernel may write what it does not declare. The role says whether a page is likely to be written that way."""
+
+    UNKNOWN = enum.auto()  # not seen as a weight, or written since; it keeps only a file as its copy while it is read
+    FROZEN = enum.auto()  # a weight that is only read, and so keeps its copy
+    TRAINED = enum.auto()  # a weight that an optimizer's raw kernel may write; it loses its copy at every use
 
 
 HERE, OUT, KEPT = State
+UNKNOWN, FROZEN, TRAINED = Role
 
 
-class Copy(Protocol):
+class Backing(Protocol):
     """A page's bytes away from its device."""
 
     @property
     def is_pinned(self) -> bool: ...
+
+    @property
+    def is_in_a_file(self) -> bool: ...
 
     @property
     def takes_memory(self) -> bool: ...
@@ -41,16 +69,12 @@ class Copy(Protocol):
 
 
 class Page(weakref.ref[UntypedStorage]):
-    """A weak reference to the storage, with what paging knows about it. Call it to get the storage, or None.
-
-    The one rule: while `copy` is not None, it holds the page's current bytes. So whatever may write a page first
-    releases its copy, and a page that has one can leave without a download.
-    """
+    """A weak reference to the storage, with what paging knows about it. Call it to get the storage, or None."""
 
     __slots__ = (
-        *("arrival", "born", "copy", "departure", "due", "index", "is_needed", "is_trusted", "is_weight", "key"),
-        *("last_slot", "last_use", "nbytes", "number", "origin", "ready_at", "shell", "state"),
-        *("returns", "trained_after"),
+        *("index", "key", "nbytes", "number", "origin"),
+        *("arrival", "copy", "departure", "is_weight", "role", "shell", "state", "trained_after"),
+        *("born", "due", "is_needed", "last_slot", "last_use", "ready_at", "returns"),
     )
     # A weak reference would compare and hash as its storage does, and fail once that has gone.
     __hash__ = object.__hash__
@@ -66,16 +90,14 @@ class Page(weakref.ref[UntypedStorage]):
         self.key = key  # under which the ledger finds it; torch gives it to another storage after this one's death
         self.number = number  # never given to another page
         self.nbytes, self.index = nbytes, index  # the index is its device's
-        self.state = HERE
-        self.copy: Copy | None = None
+        self.origin: tuple[str, int] | None = None  # for a few pages: the script's line, and the bytes they stand for
+
+        self.state, self.role, self.is_weight = HERE, UNKNOWN, False
+        self.copy: Backing | None = None
         self.shell: UntypedStorage | None = None  # holds the storage's own, empty memory while it shows its copy
         self.arrival: Any = None  # the events that end its upload and its download, until compute has waited for them
         self.departure: Any = None
-        self.is_weight = False
-        # Whether it may keep its copy while it is read. None until it is seen as a weight, and again after a write.
-        self.is_trusted: bool | None = None
         self.trained_after: int | None = None  # the latest backward pass, when it was last used with gradients on
-        self.origin: tuple[str, int] | None = None  # for a few pages: the script's line, and the bytes they stand for
 
         # For the schedule. Positions count the operators that its device has recorded.
         self.born = self.last_use = 0
@@ -84,3 +106,71 @@ class Page(weakref.ref[UntypedStorage]):
         self.due: int | None = None  # the recorded position at which it is expected to be used or to die
         self.is_needed = False  # it is due to be used, not to die
         self.ready_at = 0.0  # when its latest copy should end, on the schedule's clock
+
+    # Its copy
+
+    def take_copy(self, copy: Backing) -> None:
+        """`copy` holds the page's bytes, or will once `departure` has passed. It replaces any other."""
+        assert self.state is not KEPT, "a kept page may be written unseen"
+        self.copy = copy
+
+    def release_copy(self) -> None:
+        """Compute must have waited for the page's copies, unless the page has died."""
+        assert self.state is not OUT or self() is None, "the copy is all that is left of a page that is out"
+        copy, self.copy = self.copy, None
+        if copy is not None:
+            copy.release()
+
+    def keeps_copy_in_use(self, is_written: bool) -> bool:
+        """Note that a kernel is about to use the page. False if its copy cannot be relied on after that."""
+        if is_written and self.role is FROZEN:
+            self.role = UNKNOWN
+        if self.copy is None or is_written:
+            return False
+        return self.role is FROZEN or (self.role is UNKNOWN and self.copy.is_in_a_file)
+
+    # Its state
+
+    def leave(self) -> None:
+        assert self.copy is not None and self.state is not KEPT, "a page leaves only with its copy"
+        self.state = OUT
+
+    def arrive(self, arrival: Any) -> None:
+        self.arrival = arrival
+        self.state = HERE
+
+    def keep(self) -> None:
+        assert self.state is not OUT and self.copy is None, "a page is brought back before it is kept"
+        self.state = KEPT
+
+    def resize(self, nbytes: int) -> None:
+        assert self.state is not OUT
+        self.nbytes = nbytes
+
+    def show(self, shell: UntypedStorage | None) -> None:
+        self.shell = shell
+
+    # Copies that are under way
+
+    def note_download(self, departure: Any) -> None:
+        self.departure = departure
+
+    def note_arrived(self) -> None:
+        self.arrival = None
+
+    def note_departed(self) -> None:
+        self.departure = None
+
+    # Its role
+
+    def note_training(self, latest_backward: int | None) -> None:
+        """It is a weight that is used with gradients on. `latest_backward` is None inside a backward pass."""
+        self.is_weight, self.role = True, TRAINED
+        if latest_backward is not None:
+            self.trained_after = latest_backward
+
+    def note_reading(self, may_be_trained: bool) -> None:
+        """It is a weight that is used without gradients. One that has been trained stays so while it could be again."""
+        self.is_weight = True
+        if self.role is UNKNOWN or not may_be_trained:
+            self.role = FROZEN

@@ -21,10 +21,10 @@ from autoplace.interop.quantised import (
     own_tensors,
     stored_bytes,
 )
+from autoplace.interop.streamable import streamable_weights
 from autoplace.planning.settings import FOUR_BITS, Settings
 from autoplace.planning.units import Unit
 from autoplace.structure.components import join
-from autoplace.structure.streamable import streamable_weights
 
 ADAPTER_DTYPE = torch.float32  # as peft makes them
 # What diffusers' layerwise casting leaves alone, and what it casts.

@@ -1,59 +1,49 @@
-"""`attach` and `detach`."""
+"""Puts weights where a map says, hooks the modules, and takes all that off again."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Literal, TypeVar
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 
+from autoplace import streaming
 from autoplace._torch import module_api, proofs
-from autoplace.hardware.devices import DeviceLike
 from autoplace.hardware.links import check_links
 from autoplace.interop import hf_device_map, hub_kernels
 from autoplace.interop import hooks as library_hooks
-from autoplace.runtime import overflow, weights
+from autoplace.runtime import adapters, overflow, weights
 from autoplace.runtime.calls import hooks as module_hooks
 from autoplace.runtime.diagnostics import messages
+from autoplace.runtime.modules.scan import ModuleScan
 from autoplace.runtime.modules.state import ModuleState, Root, state_of
-from autoplace.runtime.options import Options, read_names, read_options
+from autoplace.runtime.options import Options, read_names
 from autoplace.runtime.overrides import entries
 from autoplace.runtime.overrides.before_call import WarnsIfTrained
 from autoplace.runtime.overrides.kept_map import KeepsMap
 from autoplace.runtime.overrides.method import Method
+from autoplace.runtime.overrides.streamed import blocks_of
 from autoplace.runtime.repair import everywhere
-from autoplace.runtime.streaming import selection
-from autoplace.runtime.streaming import setup as streaming
-from autoplace.structure.components import components_of
 from autoplace.structure.device_map import DeviceMap, MapSource, destinations, named_weights, read_map
 
-Model = TypeVar("Model")
 
-
-def attach(
-    model: Model,
-    device_map: Mapping[str, DeviceLike] | DeviceLike | MapSource | None = None,
-    *,
-    outputs: DeviceLike = "caller",
-    skip_keys: Iterable[str] = (),
-    methods: Iterable[str] = (),
-    repair: Literal["auto", "always", "never", "everywhere"] = "auto",
-    hooks: Literal["all", "boundaries"] = "all",
-    stream: bool | Iterable[str] = False,
-    pin: float = 0.4,
-) -> Model:
-    """`autoplace.attach`, for anything but `"auto"`."""
-    components = components_of(model)
-    options, extra_methods = read_options(outputs, skip_keys, repair, hooks, pin), read_names("methods", methods)
-    check_options(components, options, extra_methods)
+def attach_components(
+    components: Mapping[str, nn.Module], device_map: object, options: Options, extra_methods: list[str], stream: object
+) -> None:
+    """Read the map and the `stream` option as the user gave them, and attach."""
     if device_map is not None:
         proofs.MAPS.require()
     maps = {} if device_map is None else read_map(components, device_map)
-    planned = device_map._streamed_for(components) if isinstance(device_map, MapSource) and stream is False else []
-    if isinstance(device_map, MapSource) and (ahead := device_map._regions_ahead()) is not None:
-        options.ahead, options.alternates = ahead, True
-    place_and_hook(components, options, extra_methods, maps, planned or stream, bool(planned))
-    return model
+    planned: list[str] = []
+    if isinstance(device_map, MapSource):
+        planned = device_map._streamed_for(components) if stream is False else []
+        if (ahead := device_map._regions_ahead()) is not None:
+            options = dataclasses.replace(options, ahead=ahead, alternates=True)
+    chosen = planned or (stream if isinstance(stream, bool) else read_names("stream", stream))
+    place_and_hook(components, options, extra_methods, maps, chosen, bool(planned))
+    for name, module in components.items():
+        adapters.arrange(module, has_map=name in maps)
+        if name not in maps:
+            messages.warn_of_weights_on_host(module)
 
 
 def check_options(components: Mapping[str, nn.Module], options: Options, extra_methods: list[str]) -> None:
@@ -68,13 +58,13 @@ def place_and_hook(
     options: Options,
     extra_methods: list[str],
     maps: Mapping[str, DeviceMap],
-    stream: object,
+    stream: bool | list[str],
     planned: bool,
 ) -> None:
     if stream is not False:
         proofs.STREAMING.require()
         maps = maps or {name: destinations(module, {}) for name, module in components.items()}
-    streamed = selection.select(components, maps, stream, planned)
+    streamed = streaming.select(components, maps, stream, planned)
     weights.check_loaded(components)
     devices = {weight.device for module in components.values() for _, weight in named_weights(module)}
     devices.update(device for part in maps.values() for device in part.values())
@@ -82,7 +72,7 @@ def place_and_hook(
     if any(weight.is_meta for each in streamed for weight in each.module.parameters()):
         for each in streamed:
             library_hooks.take_over_weights(each.module)
-        streamed = selection.select(components, maps, [each.path for each in streamed], planned=True)
+        streamed = streaming.select(components, maps, [each.path for each in streamed], planned=True)
     on_host = {id(weight) for each in streamed for weight in each.weights}
     weights.place([(components[name], part) for name, part in maps.items()], on_host)
     for name, module in components.items():
@@ -92,20 +82,15 @@ def place_and_hook(
         )
         if options.everywhere:
             everywhere.start(module)
-    for name, module in components.items():
-        if name not in maps:
-            messages.warn_of_weights_on_host(module)
 
 
-def detach(model: Model) -> Model:
-    """Remove every trace of `attach` and return `model`. The weights stay where they are."""
-    for component in components_of(model).values():
-        _remove(list(component.modules()))
-    return model
+def detach(model: nn.Module) -> None:
+    """Remove every trace of attaching. The weights stay where they are."""
+    _remove(list(model.modules()))
 
 
 def _attach_component(
-    model: nn.Module, name: str, options: Options, extra_methods: list[str], streamed: list[selection.Streamed]
+    model: nn.Module, name: str, options: Options, extra_methods: list[str], streamed: list[streaming.Streamed]
 ) -> None:
     modules = list(model.modules())
     if options.device_map is None:  # a part that was attached in its own right keeps its map and its options
@@ -116,7 +101,9 @@ def _attach_component(
     set_aside = {module: removed for module in modules if (removed := library_hooks.set_aside(module))}
     root = Root(set_aside, vars(model).get(hf_device_map.ATTRIBUTE))
     state = module_hooks.install(ModuleState(model, options, name, root))
-    streaming.make_blocks(streamed, options)
+    for each, block in zip(streamed, streaming.make_blocks(streamed), strict=True):
+        own_state = state_of(each.module) or module_hooks.install(ModuleState(each.module, options, each.path))
+        own_state.adopt(ModuleScan(block=block), options, each.path)
     module_hooks.refresh(state)
     entries.install(model, modules, extra_methods)
     if options.device_map is not None:
@@ -125,7 +112,7 @@ def _attach_component(
     if library_hooks.offloaded_trainables(model):
         WarnsIfTrained.install(model, "forward")
     if streamed:
-        streaming.pin(streaming.blocks_of(model), options.pin)
+        streaming.pin(blocks_of(model), options.pin)
 
 
 def _remove(modules: list[nn.Module]) -> None:

@@ -6,14 +6,14 @@ import threading
 
 import torch
 
-from autoplace._torch import autograd_api, module_api
+from autoplace._torch import module_api
 from autoplace.hardware.devices import CPU, DeviceSwitch
 from autoplace.runtime.arguments.copy_cache import CopyCache
 from autoplace.runtime.checkpointing.regions import OpenRegions, Region
 from autoplace.runtime.checkpointing.relay import Relay
 from autoplace.runtime.modules.state import ModuleState
-from autoplace.runtime.streaming.schedule import Schedule
 from autoplace.runtime.undo import Undo
+from autoplace.streaming import Passes
 
 _new = object.__new__
 _accelerator = torch.accelerator.current_accelerator
@@ -78,19 +78,12 @@ class Call:
         self.at_operands = DeviceSwitch()  # in code that spans devices, the current device follows the tensors
         self.undo: Undo = []
         self.is_traced = module_api.jit_trace() is not None  # asked once, since that is slow
-        self._schedules: list[Schedule] = []
-
-    def will_stream(self, schedule: Schedule, entry: str | None = None) -> None:
-        """`entry` names a call that is only beginning, and whose first block can be fetched now."""
-        if schedule not in self._schedules and autograd_api.backward_pass() == -1:
-            self._schedules.append(schedule)
-            schedule.begin_call(entry)
+        self.streaming = Passes()
 
     def close(self, result: object = None) -> None:
         self.copies.clear()
         self.relay = None
-        for schedule in self._schedules:
-            schedule.end_call(result)
+        self.streaming.end(result)
 
 
 class _Thread(threading.local):

@@ -17,6 +17,7 @@ from autoplace.runtime.options import Options
 from autoplace.runtime.overrides.entries import Entry
 from autoplace.runtime.overrides.kept_map import KeepsMap
 from autoplace.runtime.overrides.method import without_override
+from autoplace.streaming import Block, BlockOrder
 
 
 class _Site(ModuleState):
@@ -55,6 +56,8 @@ _STAND_INS: dict[str, dict[str, object]] = {
     "autoplace.runtime.kept_map": {"KeepsMap": KeepsMap},
     "autoplace.runtime.data_parallel": {"ExplainsRefusal": without_override},
     "autoplace.runtime.calls.hooks": {"_rebuild_graph_module": _graph_module},
+    "autoplace.runtime.streaming.block": {"Block": Block},
+    "autoplace.runtime.streaming.schedule": {"Schedule": BlockOrder},
     "autoplace.auto.model": {"PlansFirst": without_override, "FollowsMoves": without_override},
     "autoplace.auto.adapters": {"StaysBeside": without_override},
     "autoplace.auto.placement": {"Settings": _Nothing},

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.errors import PlacementError
 
 
@@ -34,6 +35,17 @@ def components_of(model: object) -> dict[str, nn.Module]:
         if not isinstance(name, str) or not name or "." in name:
             raise PlacementError(f"{name!r} cannot name a component. Use a non-empty string without dots.")
     return found
+
+
+def own_modules(top: nn.Module) -> list[nn.Module]:
+    """`top.modules()`, read directly. The ordinary method would settle a streamed block, which overrides it."""
+    found, pending = {}, [top]
+    while pending:
+        module = pending.pop()
+        if id(module) not in found:
+            found[id(module)] = module
+            pending += [child for _, child in reversed(module_api.children(module))]
+    return list(found.values())
 
 
 def join(prefix: str, name: str) -> str:

@@ -14,8 +14,6 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from autoplace.interop.libraries import is_cache_class
-
 Items = dict[Any, Any]
 
 
@@ -32,6 +30,11 @@ class Kind(enum.Enum):
 
 _CONTAINERS = (Kind.TUPLE, Kind.LIST, Kind.MAPPING, Kind.RECORD)
 _ATOMS = (nn.Module, torch.Size, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, BaseException)
+
+
+def is_cache_class(kind: type) -> bool:
+    """By the convention of the Hugging Face libraries. A cache is state, which stays where its layers put it."""
+    return any(base.__name__.endswith("Cache") for base in kind.__mro__)
 
 
 def _kind_of(cls: type) -> Kind:

@@ -1,4 +1,8 @@
-"""Every copy that the runtime makes between devices."""
+"""Copies between devices. Here are the plain ones, for arguments and results.
+
+Streaming, paging and planning share the rest: `pinned` has the one budget of pinned memory, `uploads` the copies that
+overlap with compute, and `speeds` the measures of devices and links.
+"""
 
 import contextlib
 import math

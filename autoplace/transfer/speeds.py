@@ -17,6 +17,7 @@ from autoplace.hardware.devices import is_accelerator
 _FIRST_SIDE = 128
 _LONG_ENOUGH = 0.02  # seconds, for work whose time says how fast a device is
 _MOST_REPEATS = 64
+_SURELY_IN_GIGA = 10_000  # a pair of smaller speeds was written as GB and TFLOPS
 
 
 class Speeds(NamedTuple):
@@ -44,8 +45,10 @@ def read_speeds(given: object) -> Speeds | None:
     """The speeds that a user gave."""
     if given is None:
         return None
-    if isinstance(given, Mapping) and set(given) == set(Speeds._fields) and all(map(_is_a_rate, given.values())):
-        return Speeds(**given)
+    rates = dict(given) if isinstance(given, Mapping) else {}
+    is_whole = set(rates) == set(Speeds._fields) and all(map(_is_a_rate, rates.values()))
+    if is_whole and max(rates.values()) > _SURELY_IN_GIGA:
+        return Speeds(**rates)
     raise PlacementError(
         f"speeds={given!r} is not understood. Give the bytes and the FLOPs of a second, "
         "as in {'link': 24e9, 'flops': 150e12}."

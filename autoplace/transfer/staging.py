@@ -15,6 +15,13 @@ from autoplace.transfer import pinned
 _LARGEST_BUFFER = 64 << 20
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Its memory as one row, if that has no gaps or overlaps."""
+    if not tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous():
+        return None
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 class Staging:
     def __init__(self, stream: Any, backend: ModuleType) -> None:
         self._stream, self._backend = stream, backend
@@ -26,7 +33,7 @@ class Staging:
 
         `upload_bytes` is the size of the whole upload that this is part of, and sets the size of the buffers.
         """
-        target, row = pinned.as_bytes(copy), pinned.as_bytes(source)
+        target, row = as_bytes(copy), as_bytes(source)
         if target is None or row is None:
             return False
         done = 0
@@ -48,7 +55,7 @@ class Staging:
         """Add a buffer or wait for the oldest. With room for two uploads, the host fills one as the other crosses."""
         size = min(pinned.power_of_two(upload_bytes // 8), _LARGEST_BUFFER)
         held = sum(len(buffer) for buffer, _ in self._buffers)
-        buffer = pinned.allocate(size) if held < 2 * upload_bytes else None
+        buffer = pinned.buffer(size) if held < 2 * upload_bytes else None
         if buffer is not None:
             self._buffers.append((buffer, self._backend.Event()))
         elif self._buffers:

@@ -75,7 +75,7 @@ BREAKS = [
     (checkpoint_api, "outside_custom_function", lambda: True, "reentrant", "repair"),
     (autograd_api, "backward_pass", lambda: -1, "checkpoint", "function"),
     (checkpoint_api, "saved_tensor_hooks", nothing, "checkpoint", "function"),
-    (checkpoint_api, "_nodes_made", nothing, "reentrant", "repair"),
+    (checkpoint_api, "nodes_made", nothing, "reentrant", "repair"),
     (checkpoint_api, "context_in", nothing, "reentrant", "function"),
     (checkpoint_api, "running_checkpoints", lambda frames: [], "checkpoint", "function"),
     (checkpoint_api.Checkpoint, "take_random_states", nothing, "checkpoint", "function"),

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from autoplace._torch import autograd_api, checkpoint_api, compiler_api, dispatch_api, module_api, tensor_api
-from autoplace.runtime.diagnostics import frames
+from autoplace.diagnostics import frames
 from tests.rig import needs_torchscript
 
 

@@ -84,7 +84,7 @@ def test_weights_that_accelerate_offloaded_are_taken_over_and_train():
 
 def test_bad_options_leave_the_model_alone():
     model = Net(2)
-    for options in ({"stream": ["blocks"]}, {"repair": "no"}, {"methods": ["fly"]}):
+    for options in ({"stream": True}, {"stream": ["blocks"]}, {"repair": "no"}, {"methods": ["fly"]}):
         with pytest.raises(autoplace.PlacementError):
             autoplace.attach(model, "auto", **options)
     assert places(model) == {"cpu"} and MODE.ledger is None

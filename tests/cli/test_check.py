@@ -90,7 +90,7 @@ def test_repair_everywhere_is_checked(sim, run, monkeypatch):
 def test_paging_is_checked(sim, monkeypatch):
     checks = dict(PAGING_CHECKS(list(simulate(2).devices)))
     assert "after paging" in checks["paged convolutions split over sim:0 and sim:1"]()
-    monkeypatch.setattr(Card, "distrust_copy", lambda card, page: None)
+    monkeypatch.setattr(Card, "drop_copy", lambda card, page: None)
     with pytest.raises(PlacementError, match="is off by"):
         checks["paged convolutions on sim:0, trained and saved"]()
 

@@ -167,6 +167,7 @@ def test_a_real_model_is_refused_without_a_gpu(example, data, saved_pipeline, mo
         example.main(from_disk(saved_pipeline, data))
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_and_saves_an_adapter_that_diffusers_loads(tmp_path):
     command = [sys.executable, EXAMPLES / "flux2_lora.py", "--steps=8", "--trace"]
     result = subprocess.run(command, cwd=tmp_path, env=NO_GPU, capture_output=True, text=True)
@@ -207,6 +208,7 @@ def test_a_resumed_run_equals_an_unbroken_one(sim, example, data, monkeypatch, e
     assert len(encoded) == 1
 
 
+@pytest.mark.slow
 def test_two_streaming_replicas_have_the_gradients_of_one_process(sim, example, data):
     arguments = [f"--data={data}", "--steps=3", "--memory=1200KiB"]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from tests.rig import gradients, same
+
+pytestmark = pytest.mark.slow
 
 STEPS = 3
 

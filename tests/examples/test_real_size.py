@@ -14,6 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/flux2_lora.py"
 
 pytestmark = [
     pytest.mark.gpu,
+    pytest.mark.slow,
     pytest.mark.skipif(not nullcuda.is_on(), reason="only null cards can take weights that are holes in files"),
 ]
 

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 import autoplace
 from autoplace.testing import simulate
 from tests.rig import gradients, on
-from tests.runtime.streaming.support import BLOCK_BYTES, Stack
+from tests.streaming.support import BLOCK_BYTES, Stack
 
 RANKS, STEPS = 2, 3
 

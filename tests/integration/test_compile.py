@@ -17,6 +17,8 @@ from tests.integration.support import (
 )
 from tests.rig import MISMATCH, gradients, on, same
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def backend():

@@ -10,6 +10,8 @@ import torch
 from tests.integration import ddp_worker
 from tests.rig import gradients, same
 
+pytestmark = pytest.mark.slow
+
 
 def free_port():
     with socket.socket() as probe:

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.integration.support import complete, devices_of, flux2_step, lora, text_batch
 from tests.quick_gc import quick_collections  # noqa: F401
 from tests.rig import CPU, MISMATCH, gradients, on, same
-from tests.runtime.streaming.support import no_races
+from tests.streaming.support import no_races
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*map", "ignore:MatMul8bitLt")
 

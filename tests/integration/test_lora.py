@@ -9,6 +9,7 @@ from peft import PeftModel, get_peft_model, get_peft_model_state_dict
 from torch import nn
 
 import autoplace
+from autoplace.paging.pager import Pager
 from tests import tiny
 from tests.integration.support import (
     devices_of,
@@ -152,10 +153,13 @@ class SideLora(nn.Module):
         return self.base_forward(x) + self.up(self.down(x))
 
 
+def side_layers(model):
+    return [layer for name, layer in model.named_modules() if name.endswith(("to_q", "to_qkv_mlp_proj"))]
+
+
 def side_network(model):
     torch.manual_seed(1)
-    layers = [layer for name, layer in model.named_modules() if name.endswith(("to_q", "to_qkv_mlp_proj"))]
-    return nn.ModuleList(SideLora(layer) for layer in layers)
+    return nn.ModuleList(SideLora(layer) for layer in side_layers(model))
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -186,3 +190,8 @@ def test_adapters_in_a_separate_network(rig, order, checkpointed):
     for _ in range(2):
         same(flux2_step(model, placed), flux2_step(whole, inputs))
         same(gradients(network), gradients(whole_network))
+    if order != "together":
+        assert Pager.current is None
+        network.to(rig.a)  # as trainers do at every step
+        beside = [layer.weight.device for layer in side_layers(model)]
+        assert [next(adapter.parameters()).device for adapter in network] == beside and len(set(beside)) == 2

@@ -16,6 +16,8 @@ SCRIPT = """
 import atexit, sys
 import torch
 
+pytestmark = pytest.mark.slow
+
 class Rows(torch.utils.data.Dataset):
     def __len__(self): return 2
     def __getitem__(self, index): return index

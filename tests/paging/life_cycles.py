@@ -153,7 +153,7 @@ def check(seed, devices=1):
     try:
         with autoplace.enable(speeds=SPEEDS) as session, simulation.timeline(**SPEEDS) as timeline:
             got = play(seed, dropout)
-            paged = sum(card.mover.downloaded for card in MODE.ledger.cards.values() if card.is_started)
+            paged = sum(card.copier.downloaded for card in MODE.ledger.cards.values() if card.is_started)
             gc.collect()
     finally:
         storage_api.CAN_MIRROR = can_mirror

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoplace
-from autoplace.paging import attempts, mover
+from autoplace.paging import attempts, copier
 from autoplace.paging.mode import MODE
 from autoplace.paging.operators import Operator
 from tests.paging.support import KIB, exactly, is_out, page_everything_out, paged_out, paging, small_devices, values
@@ -161,7 +161,7 @@ def test_an_upload_that_fails_gives_its_memory_back(monkeypatch):
     tensor = paged_out(values())
     before = torch.accelerator.memory_allocated(0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(mover.Mover, "_follow_compute", lambda *_: 1 / 0)
+        patch.setattr(copier.Uploader, "start", lambda *_: 1 / 0)
         tensor.sum()
     assert torch.accelerator.memory_allocated(0) == before
     exactly(tensor, WANT)
@@ -226,7 +226,7 @@ def test_a_copy_that_fails_loses_nothing(direction, monkeypatch):
     paging()
     tensor = paged_out(values()) if direction == "in" else values()
     with monkeypatch.context() as patch:
-        patch.setattr(mover, "row_of", fail)
+        patch.setattr(copier, "row_of", fail)
         with pytest.raises(RuntimeError, match="the link broke"):
             tensor.sum() if direction == "in" else page_everything_out()
     exactly(tensor, WANT)

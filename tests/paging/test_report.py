@@ -13,7 +13,7 @@ import tqdm
 
 import autoplace
 from autoplace.hardware.devices import CPU
-from autoplace.paging.report.census import Kind
+from autoplace.paging.report.census import Purpose
 from tests.auto.support import Net, batch, mostly_frozen, size
 from tests.paging.support import SPEEDS, page_everything_out, paging, small_devices, values
 
@@ -41,7 +41,7 @@ def test_a_steady_step_is_described_once_by_kind(capsys):
     assert not any("autoplace" in line for line in rest) and "times as long" in rest[8]
     amounts = session._observer._census.peak.amounts
     totals = amounts[CPU] + amounts[torch.device("sim:0")]
-    for kind, share in ((Kind.TRAINED, 1), (Kind.GRADIENT, 1), (Kind.STATE, 2), (Kind.FROZEN, 0)):
+    for kind, share in ((Purpose.TRAINED, 1), (Purpose.GRADIENT, 1), (Purpose.STATE, 2), (Purpose.FROZEN, 0)):
         assert totals[kind] == pytest.approx(share * SIZE, abs=0.03 * SIZE)
     assert "Training a LoRA" in rest[9] and "8-bit optimizer" in rest[10] and len(rest) == 11
 
@@ -51,7 +51,7 @@ def test_a_short_run_is_described_after_its_model_has_gone(steps):
     session = trained(2, steps=steps)[0]
     gc.collect()
     totals = sum(session._observer._latest().peak.amounts.values(), collections.Counter())
-    assert [round(totals[kind] / SIZE) for kind in (Kind.TRAINED, Kind.STATE, Kind.FROZEN)] == [1, 2, 0]
+    assert [round(totals[kind] / SIZE) for kind in (Purpose.TRAINED, Purpose.STATE, Purpose.FROZEN)] == [1, 2, 0]
 
 
 def test_a_failure_keeps_the_steady_step():

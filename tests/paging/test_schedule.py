@@ -13,7 +13,6 @@ from autoplace.paging.schedule import costs, recording
 from autoplace.paging.schedule.cursor import Cursor
 from autoplace.paging.schedule.recording import Recording
 from autoplace.paging.schedule.schedule import Schedule
-from autoplace.transfer.extents import Extent, Extents
 from tests.paging.support import KIB, exactly, page_everything_out, small_devices, values
 
 LAYERS, ROWS = 32, 16
@@ -148,19 +147,3 @@ def test_the_cursor_follows_a_loop_with_strays(seed):
                 found += repeat == 3 and position is not None and past.end - position > 150
                 past.add(each, 0.0, 0, [])
     assert found > 180
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_extents_never_overlap_and_join_again(seed):
-    draw, free, taken = random.Random(seed), Extents(), []
-    free.give(Extent(1000, 0, 0))
-    for _ in range(300):
-        if taken and draw.random() < 0.45:
-            free.give(taken.pop(draw.randrange(len(taken))))
-        elif extent := free.take(draw.randint(1, 90)):
-            taken.append(extent)
-        used = [byte for each in taken for byte in range(each.offset, each.offset + each.nbytes)]
-        assert len(used) == len(set(used))
-    for extent in taken:
-        free.give(extent)
-    assert free.largest() == 1000

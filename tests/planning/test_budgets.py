@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import autoplace
-from autoplace.planning.budgets import free_and_total
+from autoplace.hardware.amounts import free_and_total
 from autoplace.testing import simulate
 from tests.planning.support import document, mlp, nbytes, slabs
 
@@ -52,8 +52,8 @@ def test_keys_may_have_gaps_and_any_spelling_and_are_filled_in_order():
     ("max_memory", "cause"),
     [
         ({}, "names no device"),
-        (["1GiB"], "names no device"),
-        ({0: 9, "0": 9}, "twice"),
+        ([], "names no device"),
+        ({0: 9, "0": 9}, "two budgets"),
         ({"gpu0": 9}, "not a device"),
         ({0: 9, "disk": 9}, "dispatch_model"),
         ({"cuda:0": 9, "xpu:1": 9}, "mixes cuda and xpu"),

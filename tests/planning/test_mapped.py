@@ -14,7 +14,7 @@ from autoplace.planning.mapped import mapped_weights
 from tests import tiny
 from tests.planning.support import document
 from tests.rig import CPU, same
-from tests.runtime.streaming.support import BLOCK_BYTES, Stack, step
+from tests.streaming.support import BLOCK_BYTES, Stack, step
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list a process's mappings")
 

@@ -319,7 +319,9 @@ def test_ctrl_c_in_a_recomputation_or_its_clean_up(sim):
         names = frame.f_back.f_globals["__name__"], frame.f_globals["__name__"]
         is_plain = not frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_code.co_name[0] != "<"
         if (
-            names[0].startswith(("autoplace.runtime", "autoplace.transfer"))
+            names[0].startswith(
+                ("autoplace.runtime", "autoplace.streaming", "autoplace.diagnostics", "autoplace.transfer")
+            )
             and not names[1].startswith("autoplace.testing")
             and is_plain
         ):

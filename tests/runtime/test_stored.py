@@ -8,8 +8,8 @@ import copy
 import pickle
 import pickletools
 import re
-import tomllib
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -50,7 +50,7 @@ def test_a_saved_model_loads_and_runs(sim, path, map_location):
 
 
 def test_each_release_has_fixtures():
-    """The changelog lists the releases. The newest is the one being made, and its files are saved here when it is out."""
+    """The changelog lists the releases. The newest is still being made, and needs files once another follows it."""
     releases = re.findall(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"))
     assert releases[0] == tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     for release in releases[1:]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from autoplace.errors import PlacementError
-from autoplace.paging.page import Copy
+from autoplace.paging.page import Backing
 
 Bytes = NDArray[np.uint8]
 
@@ -43,7 +43,7 @@ class OpenFile:
         return not len(rest)
 
 
-class Source(NamedTuple):
+class FilePart(NamedTuple):
     """A guess. It names the file and does not open it, so a script that needs no paging keeps no file open."""
 
     path: str
@@ -53,10 +53,12 @@ class Source(NamedTuple):
 class FileCopy:
     """While there is room, the bytes are also `cached` in the host's memory."""
 
+    is_in_a_file = True
+
     def __init__(self, file: OpenFile, offset: int, row: Bytes) -> None:
         self.file, self._offset, self.nbytes = file, offset, len(row)
         self._checksum = _checksum(row)
-        self.cached: Copy | None = None
+        self.cached: Backing | None = None
         self.reads = 0
 
     @classmethod

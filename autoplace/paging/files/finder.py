@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from autoplace._torch import storage_api
 from autoplace.hardware import host_memory
-from autoplace.paging.files.file_copy import Bytes, FileCopy, OpenFile, Source
+from autoplace.paging.files.file_copy import Bytes, FileCopy, FilePart, OpenFile
 
 _SOURCE = "_autoplace_source"  # an attribute of device storages
 _MOST_OPEN_FILES = 256
@@ -28,7 +28,7 @@ class Finder:
         self.on_first_file: Callable[[], None] = lambda: None
         self.open_files: weakref.WeakValueDictionary[tuple[int, int], OpenFile] = weakref.WeakValueDictionary()
         self._mappings: dict[range, str] = {}
-        self._contents: dict[tuple[int, bytes], Source] = {}  # of safetensors files, by a tensor's size and sample
+        self._contents: dict[tuple[int, bytes], FilePart] = {}  # of safetensors files, by a tensor's size and sample
         self._indexed: set[tuple[str, int]] = set()
         self._next_search = {False: 0.0, True: 0.0}  # for foreign memory, and for pinned memory
 
@@ -39,7 +39,7 @@ class Finder:
         self._mappings = others | {span: os.path.abspath(path)}
         self._next_search[True] = 0.0
 
-    def note_upload(self, source: Tensor, target: Tensor) -> Source | None:
+    def note_upload(self, source: Tensor, target: Tensor) -> FilePart | None:
         """`target` has just been filled from `source`. Its storage is given the guess."""
         storage = storage_api.storage_of(target)
         if source.dtype != target.dtype or source.nbytes != storage_api.size_of(storage):
@@ -70,7 +70,7 @@ class Finder:
             notify()
         return file
 
-    def _locate(self, tensor: Tensor) -> Source | None:
+    def _locate(self, tensor: Tensor) -> FilePart | None:
         storage = storage_api.storage_of(tensor)
         is_torchs = storage.resizable()  # torch allocated it, so it is no mapping
         if is_torchs and not tensor.is_pinned():  # safetensors reads into pinned memory on the way to a GPU
@@ -87,12 +87,12 @@ class Finder:
                 self._next_search[is_torchs] = start + (time.monotonic() - start) / _SEARCH_SHARE
         return found
 
-    def _look_up(self, address: int, tensor: Tensor) -> Source | None:
+    def _look_up(self, address: int, tensor: Tensor) -> FilePart | None:
         if self._contents and tensor.is_contiguous() and tensor.nbytes >= 2 * _SAMPLE:
             sample = host_memory.bytes_at(address + tensor.nbytes // 2, _SAMPLE).tobytes()
             if (tensor.nbytes, sample) in self._contents:
                 return self._contents[tensor.nbytes, sample]
-        return next((Source(path, address - x.start) for x, path in self._mappings.items() if address in x), None)
+        return next((FilePart(path, address - x.start) for x, path in self._mappings.items() if address in x), None)
 
     def _index_files(self, paths: list[str]) -> None:
         """For loaders that read in place of mapping. Their tensors are found by their bytes."""
@@ -114,11 +114,11 @@ class Finder:
         for name, entry in json.loads(read(8, length)).items():
             if name != "__metadata__":
                 start, end = (8 + length + each for each in entry["data_offsets"])
-                self._contents[end - start, read(start + (end - start) // 2, _SAMPLE)] = Source(file.path, start)
+                self._contents[end - start, read(start + (end - start) // 2, _SAMPLE)] = FilePart(file.path, start)
 
 
-def source_of(storage: UntypedStorage) -> Source | None:
-    source: Source | None = vars(storage).get(_SOURCE)
+def source_of(storage: UntypedStorage) -> FilePart | None:
+    source: FilePart | None = vars(storage).get(_SOURCE)
     return source
 
 

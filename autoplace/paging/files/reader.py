@@ -15,18 +15,17 @@ from autoplace.paging.host import Host
 from autoplace.transfer import pinned
 from autoplace.transfer.extents import Extent, Extents
 
-_ALIGNMENT = 256
-_LARGEST_BUFFER = 1 << 30
 _THREADS = 2  # one checks what it has read while the other reads
 
 
 class Reader:
     def __init__(self, host: Host, device_bytes: int) -> None:
-        nbytes = min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), _LARGEST_BUFFER)
-        buffer = pinned.allocate(nbytes) if host.may_pin(nbytes) else None
-        self.is_pinned = buffer is not None
-        self._buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu") if buffer is None else buffer
-        host.take(nbytes, self.is_pinned)
+        nbytes = min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), pinned.LARGEST_SLAB)
+        buffer = host.pin(nbytes)
+        if buffer is None:
+            buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            host.take(nbytes)
+        self._buffer = buffer
         self._free = Extents()
         self._free.give(Extent(nbytes, 0, 0))
         self._bytes = self._buffer.numpy()
@@ -64,7 +63,7 @@ class Reader:
 
     def _start(self, copy: FileCopy, uploads_to_leave: int) -> bool:
         """To make room, the host waits for old uploads, but not for the latest few."""
-        padded = -(-copy.nbytes // _ALIGNMENT) * _ALIGNMENT
+        padded = pinned.padded(copy.nbytes)
         while (extent := self._free.take(padded)) is None:
             if not self._uploading or (len(self._uploading) <= uploads_to_leave and not self._uploading[0][1].query()):
                 return False

@@ -22,7 +22,7 @@ from autoplace.paging.card import Card
 from autoplace.paging.guards.patches import Patches
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.mode import MODE
-from autoplace.paging.operators import Operator, tensors_in
+from autoplace.paging.operators import Operator, argument_tensors
 from autoplace.text.console import say
 
 _ROOM = 3  # times its inputs, is made for a region that cannot be tried twice
@@ -35,10 +35,18 @@ def install(patches: Patches) -> None:
         patches.guard(inductor_api.region_class(module), "__call__", _run_region)
 
     patches.when_imported(inductor_api.REGIONS, guard_regions)
-    patches.guard(inductor_api.BACKEND, "__call__", _compile)
+    patches.guard(inductor_api.BACKEND, "__call__", functools.partial(_compile, functools.cache(say)))
 
 
-def _compile(ledger: Ledger, original: Callable[..., Any], backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+def _compile(
+    say_once: Callable[[str], None],
+    ledger: Ledger,
+    original: Callable[..., Any],
+    backend: Any,
+    graph: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if ledger.is_busy:  # a CUDA graph keeps the addresses of its tensors
         inductor_api.forgo_cuda_graphs(backend)
     eager = inductor_api.eager_copy(graph)
@@ -51,9 +59,7 @@ def _compile(ledger: Ledger, original: Callable[..., Any], backend: Any, graph: 
             return chosen[0](*inputs)
         except _TooLarge:
             chosen[0] = eager
-        if not ledger.has_run_eagerly:
-            ledger.has_run_eagerly = True
-            say("Compiled code that does not fit on the device in one piece runs uncompiled.")
+        say_once("Compiled code that does not fit on the device in one piece runs uncompiled.")
         return eager(*inputs)
 
     return run
@@ -64,9 +70,9 @@ class _TooLarge(OutOfRoomError):
 
 
 def _run_region(ledger: Ledger, original: Callable[..., Any], region: Any, inputs: list[Any]) -> Any:
-    tensors = [*tensors_in(inputs), *inductor_api.constants_of(region)]
+    tensors = [*argument_tensors(inputs), *inductor_api.constants_of(region)]
     card = next(filter(None, (ledger.card(tensor.device) for tensor in tensors)), None)
-    if card is None or ledger.paused_for:
+    if card is None or ledger.ended_by:
         with dispatch_stack.without(MODE):
             return original(region, inputs)
     written = [inputs[index] for index in inductor_api.written_inputs(region)]
@@ -93,7 +99,7 @@ def _run_region(ledger: Ledger, original: Callable[..., Any], region: Any, input
             raise
 
     try:
-        with ledger.holds.holding(holds.Region(holds.keys_of(tensors))), dispatch_stack.without(MODE):
+        with ledger.holds.holding(holds.CompiledInputs(holds.keys_of(tensors))), dispatch_stack.without(MODE):
             results = attempts.run(ledger, operator, call, (tensors, written), {})
             if undo is not None and _backward_bytes(region, inputs, results) > card.budget:
                 undo()
@@ -124,8 +130,8 @@ def _backward_bytes(region: Any, inputs: list[Any], results: Any) -> int:
     """The least that its backward holds at once: what the forward saved, or else the gradients that it returns."""
     if not inductor_api.has_backward(region):
         return 0
-    trained = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
-    return _bytes(tensors_in([results])) + _bytes(trained) // 2
+    trained = [tensor for tensor in argument_tensors(inputs) if tensor.requires_grad]
+    return _bytes(argument_tensors([results])) + _bytes(trained) // 2
 
 
 def _bytes(tensors: list[Tensor]) -> int:

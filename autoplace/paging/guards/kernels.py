@@ -15,7 +15,7 @@ from torch import Tensor
 from autoplace.paging import attempts, holds
 from autoplace.paging.guards.patches import Patches, guarded
 from autoplace.paging.ledger import Ledger
-from autoplace.paging.operators import Operator, tensors_in
+from autoplace.paging.operators import Operator, argument_tensors
 
 _TAKES_TENSORS = re.compile(r"torch\.Tensor|at::Tensor")  # in the signature that pybind11 writes
 _TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
@@ -43,7 +43,7 @@ def install(patches: Patches) -> None:
 def run_raw(name: str, ledger: Ledger, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # Triton wraps a tensor to give it another type or a descriptor, and calls the tensor `base`.
     given = [*args, *kwargs.values()]
-    tensors = tensors_in([x if isinstance(x, (Tensor, int, float)) else getattr(x, "base", x) for x in given])
+    tensors = argument_tensors([x if isinstance(x, (Tensor, int, float)) else getattr(x, "base", x) for x in given])
     if not tensors:
         return original(*args, **kwargs)
     with ledger.holds.holding(holds.keys_of(tensors)):

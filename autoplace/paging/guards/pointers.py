@@ -63,7 +63,7 @@ def _for_a_kernel(ledger: Ledger, storage: UntypedStorage, frame: FrameType) -> 
 
 def _keep_if_small(ledger: Ledger, storage: UntypedStorage) -> None:
     """Its address may outlive the call, in a table for a kernel or as the key of a cache."""
-    card = None if ledger.paused_for else ledger.card(storage.device)
+    card = None if ledger.ended_by else ledger.card(storage.device)
     if card is None or ledger.is_kept(storage):
         return
     nbytes = storage_api.size_of(storage)
@@ -78,8 +78,8 @@ def _for_a_saver(ledger: Ledger, page: Page, storage: UntypedStorage) -> int:
     """It may be a kernel after all, so a write through the address must not be lost."""
     card = ledger.cards[page.index]
     if page.state is HERE:
-        card.distrust_copy(page)
+        card.drop_copy(page)
     if page.state is not OUT or page.copy is None:
         return storage_api.address_of(storage)
-    card.mover.finish()
+    card.copier.finish()
     return page.copy.address() or _NOWHERE + page.number % _PLACES * _APART

@@ -11,10 +11,10 @@ from torch import UntypedStorage
 from autoplace._torch import operator_api, storage_api
 from autoplace.hardware.devices import is_accelerator
 from autoplace.paging import access
+from autoplace.paging.copier import row_of
 from autoplace.paging.guards import pointers
 from autoplace.paging.guards.patches import Patches
 from autoplace.paging.ledger import Ledger
-from autoplace.paging.mover import row_of
 from autoplace.paging.page import OUT
 
 Original = Callable[..., Any]
@@ -103,7 +103,7 @@ def _copy_from_host(ledger: Ledger, target: UntypedStorage, source: UntypedStora
         if page is None or page.state is not OUT or page.copy is None or page.nbytes != storage_api.size_of(target):
             return False
         with operator_api.unobserved():
-            row_of(target).copy_(ledger.cards[page.index].mover.bytes_on_host(page.copy))
+            row_of(target).copy_(ledger.cards[page.index].copier.bytes_on_host(page.copy))
         return True
 
 
@@ -113,9 +113,5 @@ def _allocate(ledger: Ledger, original: Original, kind: type, *args: Any, **kwar
     if device is None or len(args) != 1 or type(args[0]) is not int or not is_accelerator(torch.device(device)):
         return original(kind, *args, **kwargs)
     storage = access.allocate(ledger, torch.device(device), args[0], lambda: original(kind, *args, **kwargs))
-    with ledger.lock:
-        if ledger.is_busy:
-            ledger.adopt(storage, is_new=True)
-        else:
-            ledger.credits[storage.device.index] -= args[0]
+    ledger.count_new(storage)
     return storage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoplace.paging.report.census import Census, Kind
+from autoplace.paging.report.census import Census, Purpose
 from autoplace.text.sizes import format_size
 
 _SHOWN = 2
@@ -35,17 +35,17 @@ def advise(census: Census) -> list[str]:
 def _savings(census: Census) -> list[tuple[int, str]]:
     used, narrow = census.in_use, census.in_eight_bits
     found = [
-        (used[Kind.FROZEN] - narrow[Kind.FROZEN], "Frozen weights in 8 bits"),
-        (used[Kind.STATE] - narrow[Kind.STATE], "An 8-bit optimizer"),
+        (used[Purpose.FROZEN] - narrow[Purpose.FROZEN], "Frozen weights in 8 bits"),
+        (used[Purpose.STATE] - narrow[Purpose.STATE], "An 8-bit optimizer"),
     ]
-    if used[Kind.TRAINED] > used[Kind.FROZEN]:
-        found.append((used[Kind.GRADIENT] + used[Kind.STATE], "Training a LoRA in place of all weights"))
+    if used[Purpose.TRAINED] > used[Purpose.FROZEN]:
+        found.append((used[Purpose.GRADIENT] + used[Purpose.STATE], "Training a LoRA in place of all weights"))
     if census.has_graphs and not census.has_backward:
-        found.append((used[Kind.ACTIVATION] * 3 // 4, "torch.no_grad() around calls that have no backward"))
+        found.append((used[Purpose.ACTIVATION] * 3 // 4, "torch.no_grad() around calls that have no backward"))
     elif not census.has_backward:
-        found.append((used[Kind.ACTIVATION] // 2, "Half the batch"))
+        found.append((used[Purpose.ACTIVATION] // 2, "Half the batch"))
     else:
-        halving = used[Kind.ACTIVATION] // 2, "Half the batch, with twice the gradient accumulation,"
+        halving = used[Purpose.ACTIVATION] // 2, "Half the batch, with twice the gradient accumulation,"
         checkpointing = census.saved_for_backward * 3 // 4, "Gradient checkpointing"
         found.append(halving if census.is_checkpointed else max(halving, checkpointing))
     return found

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from autoplace._torch import operator_api, storage_api
 from autoplace.hardware.devices import CPU
 from autoplace.paging import origins
-from autoplace.paging.card import Card
-from autoplace.paging.ledger import Ledger
-from autoplace.paging.operators import tensors_in
+from autoplace.paging.operators import argument_tensors
 from autoplace.paging.page import OUT, Page
+from autoplace.paging.pager import Pager
+from autoplace.paging.readings import Reading
 
 _RECENT = 12  # operators; what they made, such as the logits and the loss, would be there with checkpointing too
 _MOST_SAMPLES = 300
@@ -26,7 +26,7 @@ _LARGE_RISE = 1 / 32  # of the budget
 _PAGES_PER_OPERATOR = 32  # a sample lists every page, so samples are rarer where there are many
 
 
-class Kind(enum.Enum):
+class Purpose(enum.Enum):
     FROZEN = "frozen weights"
     TRAINED = "trained weights"
     GRADIENT = "gradients"
@@ -35,7 +35,7 @@ class Kind(enum.Enum):
     OTHER = "other tensors"
 
 
-Amounts = collections.Counter[Kind]
+Amounts = collections.Counter[Purpose]
 
 
 class Moment(NamedTuple):
@@ -83,34 +83,34 @@ class _Sample(NamedTuple):
 
 
 class Stretch:
-    """It is used under the ledger's lock."""
+    """It is used under the pager's lock."""
 
-    def __init__(self, ledger: Ledger, earlier: Stretch | None = None) -> None:
+    def __init__(self, pager: Pager, earlier: Stretch | None = None) -> None:
         """It starts with what an `earlier` stretch has learned about the pages that are still alive."""
-        self._ledger, self._samples = ledger, list[_Sample]()
-        self._interval = self._countdown = len(ledger.pages) // _PAGES_PER_OPERATOR + 1
-        self._starts = {index: card.schedule.recording.end for index, card in ledger.cards.items()}
+        self._pager, self._samples = pager, list[_Sample]()
+        self._interval = self._countdown = len(pager.pages()) // _PAGES_PER_OPERATOR + 1
+        self._starts = {index: card.position for index, card in pager.readings().items()}
         self.operators = 0
-        self._known: dict[Page, tuple[Kind, int]] = {}  # with the bytes of one number
+        self._known: dict[Page, tuple[Purpose, int]] = {}  # with the bytes of one number
         if earlier is not None:
             self._known = {page: kind for page, kind in earlier._known.items() if page() is not None}
         self._has_backward = self._is_checkpointed = self._is_step = self._is_closed = False
         self._sample()
 
-    def count_operator(self, card: Card) -> None:
+    def count_operator(self, card: Reading) -> None:
         """Sample at intervals, and at once after a large rise, since a peak may last for one operator."""
         self.operators += 1
         self._countdown -= 1
         if not self._is_checkpointed and operator_api.backward_pass_id() >= 0:
             self._has_backward, self._is_checkpointed = True, torch.is_grad_enabled()
-        has_jumped = card.nbytes - self._sampled.get(card, 0) > _LARGE_RISE * card.budget
+        has_jumped = card.in_pages - self._sampled.get(card.device, 0) > _LARGE_RISE * card.budget
         if self._countdown <= 0 or has_jumped:
             self._sample()
             if len(self._samples) > _MOST_SAMPLES:
                 peak = self._peak()
                 self._samples = [x for index, x in enumerate(self._samples) if index % 2 == 0 or x is peak]
                 self._interval *= 2
-            self._countdown = max(self._interval, len(self._ledger.pages) // _PAGES_PER_OPERATOR)
+            self._countdown = max(self._interval, len(self._pager.pages()) // _PAGES_PER_OPERATOR)
 
     def _peak(self) -> _Sample:
         return max(self._samples, key=lambda sample: sample.nbytes)
@@ -118,35 +118,34 @@ class Stretch:
     def note_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         """They are gone by the end of the step."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        self._note(Kind.GRADIENT, (gradient for x in weights for gradient in storage_api.gradient_of(x)))
+        self._note(Purpose.GRADIENT, (gradient for x in weights for gradient in storage_api.gradient_of(x)))
 
     def note_weights(self) -> None:
         """Learn which pages are weights and state, if that is not known. A script may drop them before it ends."""
-        if not any(kind in (Kind.FROZEN, Kind.TRAINED) for kind, _ in self._known.values()):
+        if not any(kind in (Purpose.FROZEN, Purpose.TRAINED) for kind, _ in self._known.values()):
             self._find_weights_and_state()
 
-    def _note(self, kind: Kind, tensors: Iterable[Tensor]) -> None:
+    def _note(self, kind: Purpose, tensors: Iterable[Tensor]) -> None:
         for tensor in storage_api.dense_parts(tensors):
-            page = self._ledger.pages.get(storage_api.key_of(tensor))
+            page = self._pager.page_of(tensor)
             if page is not None:
                 self._known[page] = kind, tensor.element_size()
 
     def _sample(self) -> None:
-        self._ledger.settle()
-        cards, pages = list(self._ledger.cards.values()), list(self._ledger.pages.values())
-        self._sampled = {card: card.nbytes for card in cards}
+        cards, pages = list(self._pager.readings().values()), self._pager.pages()
+        self._sampled = {card.device: card.in_pages for card in cards}
         self._samples.append(
             _Sample(
-                sum(card.schedule.now for card in cards),
-                sum(card.schedule.computing for card in cards),
+                sum(card.seconds for card in cards),
+                sum(card.computing for card in cards),
                 [page for page in pages if page.state is not OUT],
                 [page for page in pages if page.state is OUT],
                 _bytes(pages),
-                {card.device.index: max(card.other, 0) for card in cards},
-                sum(card.mover.uploaded for card in cards),
-                sum(card.mover.downloaded for card in cards),
-                self._ledger.graphs_built,
-                {card.device.index: card.schedule.recording.end for card in cards},
+                {card.device.index: card.unpaged for card in cards},
+                sum(card.uploaded for card in cards),
+                sum(card.downloaded for card in cards),
+                self._pager.graphs_built,
+                {card.device.index: card.position for card in cards},
             )
         )
 
@@ -163,11 +162,11 @@ class Stretch:
         first, last = self._samples[0], self._samples[-1]
         old, alive = {*first.here, *first.out}, {*last.here, *last.out}
 
-        def kind_of(page: Page) -> Kind:
+        def kind_of(page: Page) -> Purpose:
             if page in self._known:
                 return self._known[page][0]
             outlasts_steps = page in alive and (is_step or page in old)
-            return Kind.FROZEN if page.is_weight else Kind.OTHER if outlasts_steps else Kind.ACTIVATION
+            return Purpose.FROZEN if page.is_weight else Purpose.OTHER if outlasts_steps else Purpose.ACTIVATION
 
         kinds = {page: kind_of(page) for sample in self._samples for page in (*sample.here, *sample.out)}
         peak = self._peak()
@@ -176,14 +175,15 @@ class Stretch:
             if page.last_use >= self._starts.get(page.index, 0):
                 in_use[kinds[page]] += page.nbytes
                 in_eight_bits[kinds[page]] += page.nbytes // self._known.get(page, (None, 1))[1]
-                if kinds[page] is Kind.ACTIVATION and page.born < peak.positions.get(page.index, 0) - _RECENT:
+                if kinds[page] is Purpose.ACTIVATION and page.born < peak.positions.get(page.index, 0) - _RECENT:
                     saved += page.nbytes
-        used = {self._ledger.cards[page.index] for page in peak.here}
+        cards = self._pager.readings()
+        used = [cards[index] for index in {page.index for page in peak.here}]
         computing, makers = last.computing - first.computing, origins.largest(alive - old, 1)
         return Census(
-            moments=[self._moment(sample, kinds) for sample in self._samples],
-            limits={card.device: card.capacity.nbytes for card in self._ledger.cards.values()},
-            room=sum(card.budget - max(card.other, 0) for card in used),
+            moments=[self._moment(sample, kinds, cards) for sample in self._samples],
+            limits={card.device: card.limit for card in cards.values()},
+            room=sum(card.budget - card.unpaged for card in used),
             is_step=is_step,
             slowdown=(last.seconds - first.seconds) / computing if computing > 0 else None,
             in_use=in_use,
@@ -197,9 +197,9 @@ class Stretch:
             is_checkpointed=self._is_checkpointed,
         )
 
-    def _moment(self, sample: _Sample, kinds: dict[Page, Kind]) -> Moment:
-        first, cards = self._samples[0], self._ledger.cards
-        amounts = {card.device: Amounts({Kind.OTHER: sample.small.get(index, 0)}) for index, card in cards.items()}
+    def _moment(self, sample: _Sample, kinds: dict[Page, Purpose], cards: dict[int, Reading]) -> Moment:
+        first = self._samples[0]
+        amounts = {card.device: Amounts({Purpose.OTHER: sample.small.get(index, 0)}) for index, card in cards.items()}
         amounts[CPU] = Amounts()
         for page in sample.here:
             amounts[cards[page.index].device][kinds[page]] += page.nbytes
@@ -215,11 +215,13 @@ class Stretch:
         with operator_api.unobserved():
             for each in [each for each in found if type(each) in kinds]:
                 if isinstance(each, torch.optim.Optimizer):
-                    self._note(Kind.STATE, tensors_in(vars(each).get("state", {}).values()))
+                    self._note(Purpose.STATE, argument_tensors(vars(each).get("state", {}).values()))
                     continue
                 for weight in filter(storage_api.is_initialised, _own_weights(each)):
-                    self._note(Kind.TRAINED if weight.requires_grad and self._has_backward else Kind.FROZEN, [weight])
-                    self._note(Kind.GRADIENT, storage_api.gradient_of(weight))
+                    self._note(
+                        Purpose.TRAINED if weight.requires_grad and self._has_backward else Purpose.FROZEN, [weight]
+                    )
+                    self._note(Purpose.GRADIENT, storage_api.gradient_of(weight))
 
 
 def _bytes(pages: Iterable[Page]) -> int:

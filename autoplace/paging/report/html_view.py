@@ -10,35 +10,27 @@ import torch
 
 from autoplace.hardware.devices import CPU
 from autoplace.paging.report import text_view
-from autoplace.paging.report.census import Census, Kind
+from autoplace.paging.report.census import Census, Purpose
+from autoplace.text import html
 from autoplace.text.sizes import format_size
 
-_COLOURS = dict(zip(Kind, ("#4477aa", "#66ccee", "#228833", "#ccbb44", "#ee6677", "#bbbbbb"), strict=True))
+_COLOURS = dict(zip(Purpose, ("#4477aa", "#66ccee", "#228833", "#ccbb44", "#ee6677", "#bbbbbb"), strict=True))
 _UP, _DOWN = "#aa3377", "#777777"
 _WIDTH, _HEIGHT, _TRANSFER_HEIGHT, _BARS = 760, 150, 70, 95
 _STYLE = """
-.autoplace { font: 14px/1.45 system-ui, sans-serif; max-width: 760px; overflow-wrap: anywhere }
-.autoplace h2 { font-size: 18px; margin: 0 0 8px }
-.autoplace h3 { font-size: 14px; margin: 14px 0 2px }
-.autoplace h3 span { font-weight: normal; opacity: .7 }
-.autoplace svg { width: 100%; display: block; border-bottom: 1px solid #888 }
-.autoplace table { border-collapse: collapse; margin: 14px 0; font-variant-numeric: tabular-nums }
-.autoplace td, .autoplace th { padding: 1px 28px 1px 0; text-align: right }
-.autoplace td:first-child, .autoplace th:first-child { text-align: left }
-.autoplace i { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
-.autoplace p { margin: 4px 0 }
-.autoplace pre { white-space: pre-wrap; border-left: 3px solid #ee6677; padding-left: 10px }
+.ap-report{max-width:760px}
+.ap-report h3{font-size:14px;margin:14px 0 2px}
+.ap-report h3 span{font-weight:normal;opacity:.7}
+.ap-report svg{width:100%;display:block;border-bottom:1px solid #888}
+.ap-report table{border-collapse:collapse;margin:14px 0;font-variant-numeric:tabular-nums}
+.ap-report td,.ap-report th{padding:1px 28px 1px 0;text-align:right}
+.ap-report td:first-child,.ap-report th:first-child{text-align:left}
+.ap-report pre{white-space:pre-wrap;border-left:3px solid #ee6677;padding-left:10px}
 """
 
 
-def page(title: str, body: str) -> str:
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f'<meta name="color-scheme" content="light dark"><title>{escape(title)}</title>'
-    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body style="margin: 24px">{body}</body></html>\n'
-
-
 def render(title: str, census: Census | None, remark: str | None, failure: str | None) -> str:
-    parts = [f"<h2>{escape(title)}</h2>"]
+    parts = []
     if failure:
         parts.append(f"<p>The script ended with an error:</p><pre>{escape(failure)}</pre>")
     if remark:
@@ -47,7 +39,7 @@ def render(title: str, census: Census | None, remark: str | None, failure: str |
         parts += [f"<p>{escape(sentence)}</p>" for sentence in text_view.sentences(census)]
         parts += [_memory(census, device) for device in census.peak.amounts]
         parts += [_transfers(census), _table(census)]
-    return f'<style>{_STYLE}</style><div class="autoplace">{"".join(parts)}</div>'
+    return html.picture(title, _STYLE, ['<div class="ap-report">', *parts, "</div>"])
 
 
 def _positions(census: Census) -> list[float]:
@@ -63,7 +55,7 @@ def _memory(census: Census, device: torch.device) -> str:
     largest = max(moment.amounts[device].total() for moment in census.moments)
     scale = _HEIGHT / max(1.06 * max(largest, limit or 0), 1)
     shapes, floor = [], [float(_HEIGHT)] * len(xs)
-    for kind in Kind:
+    for kind in Purpose:
         roof = [y - scale * moment.amounts[device][kind] for y, moment in zip(floor, census.moments, strict=True)]
         outline = [*zip(xs, roof, strict=True), *zip(reversed(xs), reversed(floor), strict=True)]
         points = " ".join(f"{x:.1f},{y:.1f}" for x, y in outline)

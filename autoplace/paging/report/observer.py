@@ -10,18 +10,20 @@ import os
 import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autoplace._torch import dispatch_stack
-from autoplace.paging.card import Card
-from autoplace.paging.guards.patches import Patches
-from autoplace.paging.ledger import Ledger
+from autoplace.hardware.devices import accelerators, rank_variable
+from autoplace.paging.pager import Pager
+from autoplace.paging.readings import Listener, Reading
 from autoplace.paging.report import html_view, text_view
 from autoplace.paging.report.census import Census, Stretch
 from autoplace.text.console import say
+from autoplace.text.html import page
 from autoplace.text.lists import listed
 from autoplace.text.sizes import format_size
 
@@ -31,65 +33,71 @@ _LONGER = 1.1
 _SHORTEST_STEP = 16  # operators
 
 
-class Observer:
-    def __init__(self, ledger: Ledger, patches: Patches) -> None:
-        self._ledger = ledger
+class Observer(Listener):
+    def __init__(self, pager: Pager, explain: Callable[[BaseException], None]) -> None:
+        """`explain` may add a note to an operator's error."""
+        self._pager, self._explain = pager, explain
         self._stretch: Stretch | None = None
         self._ended: Stretch | None = None  # the latest whole step, or else the part of the first that was seen
         self._census: Census | None = None
         self._failure: str | None = None
         self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
         self._steps = self._lag = self._matched = 0
-        self._uploaded: dict[Card, int] = {}  # at the end of the latest repeat
+        self._uploaded: dict[torch.device, int] = {}  # at the end of the latest repeat
         self._has_paged = self._has_spoken = self._is_done = False
         self.is_needed = False  # for something other than paging, such as a repair
-        ledger.on_first_eviction = self._on_first_eviction
-        patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
-        patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        pager.listen(self)
+        pager.patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
+        pager.patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
 
-    def _on_first_eviction(self, card: Card) -> None:
+    def on_error(self, error: BaseException) -> None:
+        self._explain(error)
+
+    def on_first_eviction(self, reading: Reading) -> None:
         if self._has_paged:
             return
-        self._has_paged = True
-        size = format_size(card.capacity.nbytes)
-        say(f"{card.device} is full ({size}), so tensors now rest on the host while they are not in use.")
-        self._ledger.on_step = self._on_operator
+        self._has_paged = self.wants_operators = True
+        size = format_size(reading.limit)
+        say(f"{reading.device} is full ({size}), so tensors now rest on the host while they are not in use.")
+        named = self._pager.limits.keys() - {None}
+        left_out = [str(device) for device in accelerators() if device.index not in {*named, reading.device.index}]
+        if named and left_out and rank_variable("WORLD_SIZE", default=1) < 2:
+            say(f"The memory limits do not name {listed(left_out)}, which will not be used to help.")
 
-    def _on_operator(self, card: Card) -> None:
+    def on_operator(self, reading: Reading) -> None:
         if self._stretch is None:
-            self._stretch = Stretch(self._ledger)
-        self._stretch.count_operator(card)
-        if self._optimizer is None and not self._has_spoken and card.evictions:
-            self._follow_repeats(card)
+            self._stretch = Stretch(self._pager)
+        self._stretch.count_operator(reading)
+        if self._optimizer is None and not self._has_spoken and reading.evictions:
+            self._follow_repeats(reading)
 
-    def _follow_repeats(self, card: Card) -> None:
-        position = card.schedule.cursor.position
-        lag = 0 if position is None else card.schedule.recording.end - position
+    def _follow_repeats(self, card: Reading) -> None:
+        lag = card.repeats_every
         if abs(lag - self._lag) > self._lag // 16 or lag < _SHORTEST_STEP:
             self._steps = self._matched = 0
         self._lag, self._matched = lag, self._matched + 1
         # Loading repeats too, layer by layer, but brings nothing back.
-        if self._matched >= lag >= _SHORTEST_STEP and card.mover.uploaded > self._uploaded.get(card, 0):
-            self._matched, self._uploaded[card] = 0, card.mover.uploaded
-            self._end_step(_STEADY_WITHOUT_OPTIMIZER if self._ledger.graphs_built else _STEADY)
+        if self._matched >= lag >= _SHORTEST_STEP and card.uploaded > self._uploaded.get(card.device, 0):
+            self._matched, self._uploaded[card.device] = 0, card.uploaded
+            self._end_step(_STEADY_WITHOUT_OPTIMIZER if self._pager.graphs_built else _STEADY)
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._stretch is not None and not self._is_done:
-            with self._ledger.lock:
+            with self._pager.lock:
                 self._stretch.note_gradients(optimizer)
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling() or not (self._has_paged and self._ledger.is_busy):
+        if torch.compiler.is_compiling() or not (self._has_paged and self._pager.is_busy):
             return
-        with self._ledger.lock:
+        with self._pager.lock:
             if self._optimizer is None or self._optimizer() is None:  # a new training, as in a notebook's next cell
                 self._optimizer = weakref.ref(optimizer)
                 self._watch_afresh()
             if self._optimizer() is optimizer and not self._is_done and self._end_step(_STEADY):
-                self._is_done, self._stretch, self._ledger.on_step = True, None, None
+                self._is_done, self._stretch, self.wants_operators = True, None, False
 
     def _watch_afresh(self) -> None:
-        self._steps, self._is_done, self._ledger.on_step = 0, False, self._on_operator
+        self._steps, self._is_done, self.wants_operators = 0, False, True
 
     def _end_step(self, steady_at: int) -> bool:
         """True if this was the steady step, which has now been described."""
@@ -97,7 +105,7 @@ class Observer:
         ended = self._stretch
         if ended is not None and (self._steps == 2 or self._ended is None):
             ended.note_weights()
-        self._stretch = Stretch(self._ledger, ended)
+        self._stretch = Stretch(self._pager, ended)
         if ended is None:
             return False
         ended.close(is_step=self._steps > 1)  # the first began in the middle of a step
@@ -113,26 +121,26 @@ class Observer:
 
     def _latest(self) -> Census | None:
         """Whoever looks may change something next, so the steps that follow are described again."""
-        with self._ledger.lock:
+        with self._pager.lock:
             if self._is_done:
                 self._watch_afresh()
-            if self._ledger.is_busy and self._has_paged and self._census is None:
-                return (self._ended or self._stretch or Stretch(self._ledger)).census()
+            if self._pager.is_busy and self._has_paged and self._census is None:
+                return (self._ended or self._stretch or Stretch(self._pager)).census()
         return self._census
 
     def note_end(self, error: BaseException) -> None:
         """The script has failed, and its tensors are still alive. If memory ran out, this moment is the one to show."""
         if not isinstance(error, SystemExit) or error.code:
             self._failure = "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, torch.OutOfMemoryError) and self._ledger.is_busy and self._has_paged:
-            with self._ledger.lock:
-                self._census = (self._stretch or Stretch(self._ledger, self._ended)).census()
+        if isinstance(error, torch.OutOfMemoryError) and self._pager.is_busy and self._has_paged:
+            with self._pager.lock:
+                self._census = (self._stretch or Stretch(self._pager, self._ended)).census()
         else:
             self._census = self._latest()
 
     def finish(self) -> None:
         """Say what has not been said, at the end of the process."""
-        if self._failure is None and not self._has_spoken and (self._has_paged or self._ledger.cards):
+        if self._failure is None and not self._has_spoken and (self._has_paged or self._pager.readings()):
             self._census = self._latest()
             say(self.text())
 
@@ -145,16 +153,16 @@ class Observer:
         return html_view.render(_title(), census, self._remark() if census is None else None, self._failure)
 
     def page(self) -> str:
-        return html_view.page(_title(), self.html())
+        return page(_title(), self.html())
 
     def _remark(self) -> str:
         """For a process of which there is no census."""
-        if self._has_paged or self._ledger.paused_for:
-            return f"Paging has ended, at {self._ledger.paused_for}."
+        if self._has_paged or self._pager.ended_by:
+            return f"Paging has ended, at {self._pager.ended_by}."
         peaks = [
-            f"{format_size(torch.accelerator.max_memory_allocated(index))} of {format_size(card.capacity.nbytes)} "
+            f"{format_size(torch.accelerator.max_memory_allocated(index))} of {format_size(card.limit)} "
             f"on {card.device}"
-            for index, card in self._ledger.cards.items()
+            for index, card in self._pager.readings().items()
         ]
         verdict = "" if self.is_needed or self._failure else " Plain python would do."
         return f"Nothing was paged{f', with a peak of {listed(peaks)}' if peaks else ''}.{verdict}"

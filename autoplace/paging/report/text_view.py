@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autoplace.hardware.devices import CPU
 from autoplace.paging.report.advice import advise
-from autoplace.paging.report.census import Census, Kind
+from autoplace.paging.report.census import Census, Purpose
 from autoplace.text.lists import table
 from autoplace.text.sizes import format_size, in_unit_of
 
@@ -20,7 +20,7 @@ def cells(census: Census) -> list[list[str]]:
     amounts = census.peak.amounts
     unit, figure = in_unit_of(max(each.total() for each in amounts.values()))
     rows = [[unit, *("host" if device == CPU else str(device) for device in amounts)]]
-    rows += [[kind.value, *(figure(each[kind]) for each in amounts.values())] for kind in Kind]
+    rows += [[kind.value, *(figure(each[kind]) for each in amounts.values())] for kind in Purpose]
     return [*rows, ["limit", *(figure(census.limits[x]) if x in census.limits else "" for x in amounts)]]
 
 

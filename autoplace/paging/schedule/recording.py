@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from autoplace.paging.page import Page
 
 LONGEST = 1 << 18  # operators
-UNKNOWN = 0  # as a slot's fate. A position p + 1 means "used at p", and -(p + 1) means "dead by p".
+UNKNOWN = 0  # as a slot's next_use. A position p + 1 means "used at p", and -(p + 1) means "dead by p".
 _PLACES_KEPT = 32
 
 
@@ -28,20 +28,20 @@ class Recording:
         self.first_slot = array("q", [0])  # one entry longer, too
         self.slot_start = 0
         self.numbers = array("q")  # of the page in each slot, or 0 for a tensor that is none
-        self.fates = array("q")
+        self.next_uses = array("q")
         self._places: dict[int, collections.deque[int]] = {}  # the latest positions of each code
 
     def add(self, code: int, seconds: float, made: int, pages: Sequence[Page | None]) -> None:
-        position, slot, numbers, fates = self.end, self.first_slot[-1], self.numbers, self.fates
+        position, slot, numbers, next_uses = self.end, self.first_slot[-1], self.numbers, self.next_uses
         for page in pages:
-            fates.append(UNKNOWN)
+            next_uses.append(UNKNOWN)
             if page is None:
                 numbers.append(0)
             else:
                 numbers.append(page.number)
-                # A page that appears twice here gets its fate in the last of its slots.
+                # A page that appears twice here gets its next_use in the last of its slots.
                 if page.last_slot >= self.slot_start and page.last_use != position:
-                    fates[page.last_slot - self.slot_start] = position + 1
+                    next_uses[page.last_slot - self.slot_start] = position + 1
                 page.last_slot, page.last_use = slot, position
             slot += 1
         self.first_slot.append(slot)
@@ -58,12 +58,12 @@ class Recording:
 
     def note_death(self, page: Page) -> None:
         if page.last_slot >= self.slot_start:
-            self.fates[page.last_slot - self.slot_start] = -(self.end + 1)
+            self.next_uses[page.last_slot - self.slot_start] = -(self.end + 1)
 
-    def fates_at(self, position: int) -> Sequence[int]:
+    def next_uses_at(self, position: int) -> Sequence[int]:
         """What became of each tensor of the operator at a position."""
         index = position - self.start
-        return self.fates[self.first_slot[index] - self.slot_start : self.first_slot[index + 1] - self.slot_start]
+        return self.next_uses[self.first_slot[index] - self.slot_start : self.first_slot[index + 1] - self.slot_start]
 
     def time_at(self, position: int) -> float:
         return self.clock[max(position - self.start, 0)]
@@ -87,14 +87,14 @@ class Recording:
         """False if an interrupt has left an operator half written."""
         count, slots = self.end - self.start, self.first_slot[-1] - self.slot_start
         rows = len(self.codes), len(self.made), len(self.clock) - 1, len(self.first_slot) - 1
-        return rows == (count,) * 4 and len(self.numbers) == len(self.fates) == slots
+        return rows == (count,) * 4 and len(self.numbers) == len(self.next_uses) == slots
 
     def _drop_older_half(self) -> None:
         count = len(self.codes) // 2
         slots = self.first_slot[count] - self.slot_start
         for column in (self.codes, self.clock, self.made, self.first_slot):
             del column[:count]
-        del self.numbers[:slots], self.fates[:slots]
+        del self.numbers[:slots], self.next_uses[:slots]
         self.start += count
         self.slot_start += slots
         self._places = {code: places for code, places in self._places.items() if places[-1] >= self.start}

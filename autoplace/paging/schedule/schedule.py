@@ -68,19 +68,19 @@ class Schedule:
         recording.add(code, seconds, made, pages)
         self.now += seconds
         self.computing += seconds
-        fates: Sequence[int] = ()
+        next_uses: Sequence[int] = ()
         if position is not None and position >= recording.start:
-            fates = recording.fates_at(position)
+            next_uses = recording.next_uses_at(position)
             self._note_growth(made, recording.made[position - recording.start])
-        if len(fates) != len(pages):
-            fates = [0] * len(pages)
+        if len(next_uses) != len(pages):
+            next_uses = [0] * len(pages)
         soon = (position or 0) + _SOON
-        for page, fate in zip(pages, fates, strict=True):
+        for page, next_use in zip(pages, next_uses, strict=True):
             if page is not None and page.state is HERE:
                 if page in self._leaving:
                     self._stays(page)
-                if fate:
-                    page.due, page.is_needed = abs(fate) - 1, fate > 0
+                if next_use:
+                    page.due, page.is_needed = abs(next_use) - 1, next_use > 0
                     if page.due <= soon:
                         self._victims.discard(page)
                         continue
@@ -97,7 +97,7 @@ class Schedule:
             self._growth, self._same_sizes = max(made / recorded, 1.0), 0
 
     def _renew(self) -> None:
-        """Work out every page's due from the cursor's place. The credit keeps this a fixed cost for each operator."""
+        """Predict each page's next use again. This scans all pages, so it waits until enough operators have paid."""
         recording, cursor = self.recording, self.cursor
         position = None if cursor.position is None else max(cursor.position - 1, recording.start)
         cost = len(self._pages) + (0 if position is None else recording.slots_from(position) // 8)

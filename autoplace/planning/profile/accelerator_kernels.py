@@ -38,7 +38,7 @@ class AcceleratorKernels(TorchFunctionMode):
         self.shapes, self.kernels = shapes, kernels
         self.unfused: dict[str, None] = {}  # why attention took the math kernel
         self._address: Address | None = None
-        self._fuses_rms_norm = accelerator_type() == "cuda" and fake_api.cuda_fuses_rms_norm()
+        self._is_for_cuda = accelerator_type() == "cuda" and fake_api.has_cuda_kernels()
 
     @property
     def wanted_an_address(self) -> bool:
@@ -53,7 +53,7 @@ class AcceleratorKernels(TorchFunctionMode):
             args, kwargs = widened_arguments(getattr(func, "__name__", ""), args, kwargs)
         if func is functional.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
-        if func in (functional.rms_norm, torch.rms_norm) and self._fuses_rms_norm:
+        if func in (functional.rms_norm, torch.rms_norm) and self._is_for_cuda:
             return self._rms_norm(*args, **kwargs)
         if func in (Tensor.numpy, Tensor.__array__):
             args = self.shapes.values_of(args[0]), *args[1:]
@@ -84,6 +84,9 @@ class AcceleratorKernels(TorchFunctionMode):
         if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
             dtype = torch.get_autocast_dtype("cpu")
         if (reason := why_unfused(query, key, dtype, attn_mask is not None, self.kernels)) is None:
+            if self._is_for_cuda and attn_mask is not None and attn_mask.requires_grad:
+                # CUDA's fused kernel gives a bias its gradient. The CPU's would leave that to the math kernel.
+                query, attn_mask = _WithBias.apply(query, attn_mask, key.size(-2)), attn_mask.detach()
             # The CPU's fused kernel has no dropout.
             return functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
         self.unfused[reason] = None
@@ -92,6 +95,19 @@ class AcceleratorKernels(TorchFunctionMode):
         with torch.autocast("cpu", enabled=False):
             inputs = (tensor.to(dtype) for tensor in (query, key, value))
             return fake_api.MATH_ATTENTION(*inputs, attn_mask, dropout_p, *args, **kwargs)[0]
+
+
+class _WithBias(torch.autograd.Function):
+    """Passes the query on, and in backward makes the bias's gradient at the size of the scores."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, bias: Tensor, keys: int) -> Tensor:
+        ctx.bias_shape, ctx.keys = bias.shape, keys
+        return query.view_as(query)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient.new_zeros(*gradient.shape[:-1], ctx.keys).sum_to_size(ctx.bias_shape), None
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:

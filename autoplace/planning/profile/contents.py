@@ -6,12 +6,10 @@ import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-
-from autoplace._torch import module_api
 
 CONTAINERS = (dict, list, set, collections.deque)
 SEQUENCES = (*CONTAINERS, tuple)
@@ -60,17 +58,6 @@ def values_in(held: Contents) -> list[Any]:
     return list(held.values() if isinstance(held, dict) else held)
 
 
-def attributes(owner: Any, names: Iterable[str]) -> list[Any]:
-    """The attributes and children with these names, found without running any of the owner's code."""
-    kind = owner if issubclass(type(owner), type) else type(owner)
-    scopes: list[Any] = [vars(base) for base in kind.__mro__]
-    if issubclass(type(owner), nn.Module):
-        scopes += [vars(owner), dict(module_api.children(owner))]
-    elif isinstance(fields := read(owner), dict):
-        scopes.append(fields)
-    return [scope[name] for scope in scopes for name in names if name in scope]
-
-
 def are_same(left: Contents, right: Contents) -> bool:
     """By identity, since comparing tensors would run an operator."""
     if isinstance(left, dict) and list(map(id, left)) != list(map(id, right)):
@@ -78,28 +65,11 @@ def are_same(left: Contents, right: Contents) -> bool:
     return list(map(id, values_in(left))) == list(map(id, values_in(right)))
 
 
-def reverted(now: Contents, before: Contents, after: Contents) -> Contents:
-    """`now` without the edit that turned `before` into `after`. What has changed again since then stays."""
-    if are_same(now, after):
-        return before
-    if isinstance(now, dict):
-        edited = [key for key in before | after if before.get(key, _MISSING) is not after.get(key, _MISSING)]
-        intact = [key for key in edited if now.get(key, _MISSING) is after.get(key, _MISSING)]
-        merged = now | {key: before.get(key, _MISSING) for key in intact}
-        return {key: value for key, value in merged.items() if value is not _MISSING}
-    gained = collections.Counter(map(id, after))
-    gained.subtract(map(id, before))
-    added, lost = set(), []
-    # Look first where the edit left its items. They lie further on in a set, or if others were put in front.
-    for index in (*reversed(range(min(len(after), len(now)))), *range(len(after), len(now))):
-        if gained[id(now[index])] > 0:
-            gained[id(now[index])] -= 1
-            added.add(index)
-    for item in before:
-        if gained[id(item)] < 0:
-            gained[id(item)] += 1
-            lost.append(item)
-    return [*lost, *(item for index, item in enumerate(now) if index not in added)]
+def reverted(now: dict[Any, Any], before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
+    """`now`, with each entry that differs between `before` and `after` as it was before."""
+    edited = [key for key in before | after if before.get(key, _MISSING) is not after.get(key, _MISSING)]
+    merged = now | {key: before.get(key, _MISSING) for key in edited}
+    return {key: value for key, value in merged.items() if value is not _MISSING}
 
 
 def without(now: Contents, before: Contents, is_unwanted: Callable[[object], bool]) -> Contents:

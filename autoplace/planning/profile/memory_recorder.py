@@ -24,7 +24,13 @@ from autoplace.structure.placement_rule import claim_of
 aten = torch.ops.aten
 _ASK_DEVICE = torch.ops.prim.device.default  # only fake tensors are asked this way
 _META = torch.device("meta")
-_READING_VALUES = (fake_api.READ_NUMBER, aten.nonzero.default, aten.equal.default, aten.masked_select.default)
+_READING_VALUES: tuple[Any, ...] = (
+    fake_api.READ_NUMBER,
+    aten.nonzero.default,
+    aten.equal.default,
+    aten.masked_select.default,
+)
+_READING_VALUES += (fake_api.GROUPED_PRODUCT,)  # consumer cards read its offsets on the host
 _INDEXING = (aten.index.Tensor, aten.index_put.default)
 
 
@@ -207,9 +213,7 @@ class Recorder(fake_api.TorchDispatchMode):  # type: ignore[misc]
         if node is None:
             self.forward_flops[place] += sum(work.values())
             return
-        # A list that becomes a tensor is uploaded, and torch waits for that copy.
-        stops_the_host = op in _READING_VALUES or (op is aten.lift_fresh.default and results[0].dim() > 0)
-        self.regions.count(node, place, effort, stops_the_host)
+        self.regions.count(node, place, effort, stops_the_host=op in _READING_VALUES)
         if self.stack:
             self.recomputed[node].add(place)
 

@@ -44,7 +44,7 @@ class Example(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Recording(NamedTuple):
+class RunRecord(NamedTuple):
     places: Places
     timeline: Timeline
     left: dict[int, int]  # each place's bytes when the optimizer steps
@@ -58,7 +58,7 @@ class Recording(NamedTuple):
 
 
 class Profile(NamedTuple):
-    recordings: list[Recording]  # more than one if values had to be guessed
+    recordings: list[RunRecord]  # more than one if values had to be guessed
     order: list[int]  # the units that ran
     learnt: set[int]  # those that got a gradient
     work: list[Work]
@@ -162,16 +162,20 @@ def _run_once(
     """Components run one after another, each trained one with its backward."""
     recorder, kernels = Recorder(len(units), shapes), AcceleratorKernels(shapes, kernels_here())
     autocast = _autocast_dtype()
-    with _isolated(recorder), undone_afterwards(components.values(), shapes.made, recorder.holds_fakes) as modules:
+
+    def prepare(modules: list[nn.Module]) -> None:
         fake_weights.install(modules, units, inventory, recorder)
+        for name in trained.intersection(examples):
+            _start_training(components[name], inventory.settings.checkpointing)
+
+    undone = undone_afterwards(components.values(), prepare, shapes.made, recorder.holds_fakes)
+    with _isolated(recorder), undone as modules:
         kept = []
         for name, example in examples.items():
             model = components[name]
             own = [index for index, unit in enumerate(units) if unit.component == name]
             if not own:
                 continue
-            if name in trained:
-                _start_training(model, inventory.settings.checkpointing)
             try:
                 with _FakeCopies(inventory, shapes) as fakes:
                     inputs = copy.deepcopy(example, {id(module): module for module in modules})
@@ -187,7 +191,7 @@ def _run_once(
             finally:
                 recorder.regions.end_forward()
         left = dict(recorder.live_bytes)
-        recording = Recording(recorder.places, recorder.timeline(), left, recorder.efforts, recorder.regions.records)
+        recording = RunRecord(recorder.places, recorder.timeline(), left, recorder.efforts, recorder.regions.records)
         del kept
     work: list[Work] = [collections.Counter() for _ in units]
     forward_flops = [0] * len(units)

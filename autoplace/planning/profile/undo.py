@@ -4,6 +4,8 @@ import contextlib
 import functools
 import gc
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,41 +14,54 @@ from torch import nn
 
 from autoplace._torch import module_api
 from autoplace.planning.profile import contents
-from autoplace.planning.profile.contents import CONTAINERS, MOST_ITEMS, Contents
-from autoplace.planning.profile.own_writes import GONE_FAKE, OwnWrites, others_may_write
+from autoplace.planning.profile.contents import CONTAINERS, Contents
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _MOST_DEPTH = 5
+# The threads that these start only look after a progress bar, a notebook or a file.
+_HOUSEKEEPERS = frozenset({"tqdm", "ipykernel", "IPython", "autoplace"})
 
 IsFake = Callable[[object], bool]
 
 
 @contextlib.contextmanager
 def undone_afterwards(
-    models: Iterable[nn.Module], is_fake: IsFake, any_fake_is_left: Callable[[], bool]
+    models: Iterable[nn.Module],
+    prepare: Callable[[list[nn.Module]], None],
+    is_fake: IsFake,
+    any_fake_is_left: Callable[[], bool],
 ) -> Iterator[list[nn.Module]]:
-    """Inside, any attribute, weight or hook of any module may be replaced. Yields the modules.
+    """Yields the modules, once `prepare` has replaced whichever of their attributes, weights and hooks it likes.
 
-    What other threads write meanwhile is kept.
+    Python does not say which thread wrote to an attribute. So if the program has other threads, only what `prepare` did
+    is undone, and what holds a fake tensor. A plain counter that the run raised then stays raised.
     """
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    own, shared = _Snapshot(), _Snapshot()
+    own, shared, prepared = _Snapshot(), _Snapshot(), _Snapshot()
     # These may be too long for a snapshot, and TorchScript's are not dicts.
     weights = [(store, dict(store.items())) for module in modules for store in module_api.stores(module)]
     own.add([vars(module) for module in modules], _MOST_DEPTH)
     shared.add(_namespaces(modules), depth=2, seen=own.holders)
     classes = {kind: dict(vars(kind)) for kind in _classes(modules)}
-    own_writes = OwnWrites(own.holders | shared.holders, is_fake) if others_may_write() else None
+    is_alone = not others_may_write()
     try:
-        with own_writes.recorded() if own_writes else contextlib.nullcontext():
-            yield modules
+        try:
+            prepare(modules)
+        finally:
+            prepared.add([] if is_alone else list(own.holders.values()), depth=1)
+        yield modules
     finally:
         for store, before in weights:
             for name, weight in before.items():
                 store[name] = weight
         holds_fake = functools.partial(_holds, is_fake=is_fake)
-        own.restore(own_writes, holds_fake, only_with_fakes=False)
-        shared.restore(own_writes, holds_fake, only_with_fakes=True)
+        if is_alone:
+            own.restore(lambda held: True)
+            shared.restore(lambda held: any(map(holds_fake, contents.values_in(held))))
+        else:
+            own.take_out(holds_fake, edits=prepared)
+            shared.take_out(holds_fake, edits=_Snapshot())
+        del own, shared, prepared
         for kind, fields in classes.items():
             for name in [name for name, value in vars(kind).items() if _holds(value, is_fake)]:
                 setattr(kind, name, fields[name]) if name in fields else delattr(kind, name)
@@ -56,12 +71,25 @@ def undone_afterwards(
             _clear_caches(is_fake)
 
 
+def others_may_write() -> bool:
+    """Whether the program has started another thread that may run its code."""
+    started = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    frames = [frame for ident, frame in sys._current_frames().items() if ident in started]
+    return any(_starter_of(frame) not in _HOUSEKEEPERS for frame in frames)
+
+
+def _starter_of(latest: types.FrameType) -> str | None:
+    """The package of the function with which a thread began."""
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(latest)]
+    return next((package for package in reversed(packages) if package != "threading"), None)
+
+
 class _Snapshot:
     """What each container and object held, down to some depth."""
 
     def __init__(self) -> None:
         self.holders: dict[int, Any] = {}
-        self._contents: list[tuple[Any, Contents]] = []
+        self._contents: dict[int, Contents] = {}
 
     def add(self, level: list[Any], depth: int, seen: Iterable[int] = ()) -> None:
         skipped = set(seen)
@@ -70,25 +98,26 @@ class _Snapshot:
             for holder in level:
                 is_new = id(holder) not in self.holders and id(holder) not in skipped
                 if is_new and (held := contents.read(holder)) is not None:
-                    self.holders[id(holder)] = holder
-                    self._contents.append((holder, held))
+                    self.holders[id(holder)], self._contents[id(holder)] = holder, held
                     below += contents.values_in(held)
             level = below
 
-    def restore(self, own_writes: OwnWrites | None, holds_fake: IsFake, only_with_fakes: bool) -> None:
-        """Without `own_writes`, every change is taken for the run's."""
-        for holder, before in self._contents:
-            now = contents.read(holder, any_length=True)
-            if contents.are_same(now, before):
-                continue
-            if only_with_fakes and not any(map(holds_fake, contents.values_in(now))):
-                continue
-            wanted = before
-            if own_writes is not None:
-                wanted = contents.without(own_writes.without_them(holder, now), before, holds_fake)
+    def restore(self, needs_it: Callable[[Contents], bool]) -> None:
+        """Put back all that each holder held, if `needs_it` says so of what it holds now."""
+        for key, before in self._contents.items():
+            now = contents.read(self.holders[key], any_length=True)
+            if not contents.are_same(now, before) and needs_it(now):
+                contents.write(self.holders[key], before, now)
+
+    def take_out(self, holds_fake: IsFake, edits: "_Snapshot") -> None:
+        """Undo the changes up to the later snapshot `edits`, and take out every fake. All else stays."""
+        for key, before in self._contents.items():
+            wanted = now = contents.read(self.holders[key], any_length=True)
+            if isinstance(now, dict) and key in edits._contents:
+                wanted = contents.reverted(now, before, edits._contents[key])
+            wanted = contents.without(wanted, before, holds_fake)
             if not contents.are_same(now, wanted):
-                contents.write(holder, wanted, now)
-        self._contents.clear()
+                contents.write(self.holders[key], wanted, now)
 
 
 def _classes(modules: list[nn.Module]) -> set[type]:
@@ -107,11 +136,10 @@ def _namespaces(modules: list[nn.Module]) -> list[Any]:
 
 
 def _holds(value: object, is_fake: IsFake, depth: int = 3) -> bool:
-    if value is GONE_FAKE or is_fake(value):
+    if is_fake(value):
         return True
-    if not depth or not issubclass(type(value), (dict, list, tuple)) or len(value) > MOST_ITEMS:  # type: ignore[arg-type]
-        return False
-    return any(_holds(item, is_fake, depth - 1) for item in gc.get_referents(value))
+    held = contents.read(value) if depth and not callable(value) else None
+    return held is not None and any(_holds(item, is_fake, depth - 1) for item in contents.values_in(held))
 
 
 def _clear_caches(is_fake: IsFake) -> None:

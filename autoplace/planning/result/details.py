@@ -8,7 +8,7 @@ Place: TypeAlias = int | str  # an accelerator's index or "cpu"; in a bare map a
 KINDS = ("weights", "gradients", "optimizer", "activations")
 
 
-class Block(NamedTuple):
+class PlannedUnit(NamedTuple):
     path: str
     parameters: int  # without adapters, and with tied weights in every block that holds them
     nbytes: int
@@ -86,7 +86,7 @@ class Details(NamedTuple):
     purpose: str
     trainable: int
     trained_on_cpu: list[str]  # components
-    blocks: list[Block]  # in execution order
+    blocks: list[PlannedUnit]  # in execution order
     loads: list[DeviceLoad]
     cpu_estimates: dict[str, CpuEstimate]  # by component
     notes: list[str]

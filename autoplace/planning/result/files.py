@@ -1,6 +1,5 @@
 """Reading JSON and YAML as people save them, and writing a file in one step."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -17,10 +16,6 @@ from autoplace.errors import PlacementError
 
 MOST_BYTES = 16 << 20
 MOST_DEPTH = 32
-_BYTE_ORDER_MARKS = (
-    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-)
 _TOO_DEEP = f"it is nested more than {MOST_DEPTH} levels deep. A device map is one flat list of names and devices."
 
 
@@ -87,9 +82,8 @@ def _unwritable(path: str | os.PathLike[str], cause: str | None) -> UnwritableEr
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise PlacementError(f"it is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
 

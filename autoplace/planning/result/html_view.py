@@ -5,21 +5,18 @@ from collections.abc import Iterable, Mapping
 from html import escape
 
 from autoplace.planning.result import wording
-from autoplace.planning.result.details import KINDS, Block, Details, DeviceLoad, Place, place_of
+from autoplace.planning.result.details import KINDS, Details, DeviceLoad, Place, PlannedUnit, place_of
 from autoplace.structure.components import ancestors
 from autoplace.structure.device_map import lookup
+from autoplace.text import html
 from autoplace.text.sizes import format_size
 
-# Text takes the page's colour, so the picture suits light and dark notebooks. The fills are colour-blind safe.
-_STYLE = """<style>
-.autoplace{font:14px/1.45 system-ui,sans-serif;max-width:960px;text-align:left;overflow-wrap:anywhere}
-.autoplace h3{font-size:18px;margin:0}
-.autoplace p{margin:4px 0}
+# The fills are colour-blind safe.
+_STYLE = """
 .autoplace .ap-device{border:1px solid #8886;border-radius:6px;padding:10px 14px;margin:10px 0}
 .autoplace .ap-head{display:flex;flex-wrap:wrap;justify-content:space-between;gap:0 16px}
 .autoplace .ap-bar{display:flex;height:22px;margin:6px 0;background:#8883;border-radius:3px;overflow:hidden}
 .autoplace .ap-legend{display:flex;flex-wrap:wrap;gap:0 18px}
-.autoplace .ap-legend i{display:inline-block;width:10px;height:10px;margin-right:5px}
 .autoplace .ap-weights{background:#0072b2}
 .autoplace .ap-gradients{background:#d55e00}
 .autoplace .ap-optimizer{background:#e69f00}
@@ -32,33 +29,30 @@ _STYLE = """<style>
 .autoplace .ap-list{width:100%}
 .autoplace .ap-cut{border-top:2px dashed #d55e00;margin:14px 0 0;padding-top:2px;font-size:12px}
 .autoplace .ap-note{opacity:.8}
-</style>"""
+"""
 
 
 def as_page(device_map: Mapping[str, Place], details: Details | None) -> str:
-    title = escape(wording.title(details)) if details else "Device map"
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f'<meta name="color-scheme" content="light dark"><title>{title}</title></head>\n'
-        f'<body style="margin:20px">{as_html(device_map, details)}</body></html>\n'
-    )
+    return html.page(_title(details), as_html(device_map, details))
 
 
 def as_html(device_map: Mapping[str, Place], details: Details | None) -> str:
     parts = _bare_map(device_map) if details is None else _plan(device_map, details)
-    return "\n".join(['<div class="autoplace">', _STYLE, *parts, "</div>"])
+    return html.picture(_title(details), _STYLE, parts)
+
+
+def _title(details: Details | None) -> str:
+    return wording.title(details) if details else "Device map"
 
 
 def _bare_map(device_map: Mapping[str, Place]) -> Iterable[str]:
-    yield "<h3>Device map</h3>"
     for place in dict.fromkeys(device_map.values()):
         chips = "".join(_chip(name, "") for name in wording.modules_on(device_map, place))
         yield f'<div class="ap-device"><b>{escape(str(place))}</b><div class="ap-blocks">{chips}</div></div>'
 
 
 def _plan(device_map: Mapping[str, Place], details: Details) -> Iterable[str]:
-    yield f"<h3>{escape(wording.title(details))}</h3><p>{escape(wording.subtitle(details))}</p>"
+    yield f"<p>{escape(wording.subtitle(details))}</p>"
     earlier = False
     for load in details.loads:
         place = place_of(load.device)
@@ -88,7 +82,7 @@ def _memory(load: DeviceLoad) -> str:
     )
 
 
-def _parts(device_map: Mapping[str, Place], blocks: list[Block]) -> dict[str, int]:
+def _parts(device_map: Mapping[str, Place], blocks: list[PlannedUnit]) -> dict[str, int]:
     """The bytes under each key of the map. A key that is a list of blocks, or the whole model, is opened."""
     parts: dict[str, int] = {}
     for block in blocks:

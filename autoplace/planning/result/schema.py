@@ -10,13 +10,13 @@ import torch
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU, parse_device
 from autoplace.planning.result.details import (
-    Block,
     CpuEstimate,
     Details,
     DeviceLoad,
     Mapped,
     OneCut,
     Place,
+    PlannedUnit,
     StepTime,
     Streaming,
     place_of,
@@ -181,9 +181,9 @@ def _estimate(entry: dict[str, Any]) -> CpuEstimate:
     return CpuEstimate(_field(entry, "flops", int), _field(entry, "seconds", float))
 
 
-def _block(entry: dict[str, Any]) -> Block:
+def _block(entry: dict[str, Any]) -> PlannedUnit:
     counts = _field(entry, "parameters", int), _field(entry, "weights", int)
-    return Block(_field(entry, "path", str), *counts, _field(entry, "callable", bool))
+    return PlannedUnit(_field(entry, "path", str), *counts, _field(entry, "callable", bool))
 
 
 def _load(entry: dict[str, Any]) -> DeviceLoad:

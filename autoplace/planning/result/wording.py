@@ -47,7 +47,7 @@ def _about_the_step(step: StepTime) -> list[str]:
     if step.one_cut:
         lines.append(
             "Blocks alternate between the cards, so that one recomputes while another runs backward. With one cut, a "
-            f"step would take {step.one_cut.seconds:.3g} s. The gain needs attach to be given the plan itself."
+            f"step would take {step.one_cut.seconds:.3g} s. Pass attach the plan, and not plan.device_map."
         )
     return lines
 

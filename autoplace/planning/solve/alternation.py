@@ -18,13 +18,13 @@ from autoplace.planning.budgets import Budget
 from autoplace.planning.settings import Settings
 from autoplace.planning.solve.demand import Demand
 from autoplace.planning.solve.layout import Layout
-from autoplace.planning.solve.step_time import Machine, machine_of, step_seconds
+from autoplace.planning.solve.step_time import Estimate, MachineSpeeds, estimate_step, machine_of
 from autoplace.planning.solve.turns import Turn, turns_of
 
 _TURN_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # in pieces
-_WORTH_IT = 0.97  # of one cut's time; a smaller gain is within the estimate's error
+_WORTH_IT = 0.95  # of one cut's time; a smaller gain is within the estimate's error
 _AS_FAST = 1.01  # of the best time, within which the layout that needs least memory wins
-_TOWARD_THE_FASTEST = (0.2, 0.4, 0.6)  # parts of the slower cards' shares
+_TOWARD_THE_FASTEST = (0.2, 0.4, 0.6, 0.8)  # parts of the slower cards' shares
 _MOST_TRIES = 4
 
 Piece = list[int]  # units that stay together, since a region or a tie joins them
@@ -33,7 +33,11 @@ Shares = dict[torch.device, float]  # of the pieces' weights, in the order in wh
 
 class Timed(NamedTuple):
     layout: Layout
-    seconds: float
+    estimate: Estimate
+
+    @property
+    def seconds(self) -> float:
+        return self.estimate.seconds
 
 
 class Timing(NamedTuple):
@@ -59,14 +63,18 @@ def time_layouts(
     machine = machine_of(budgets, demand.profile, settings)
     if machine is None:
         return None
-    plain = Timed(one_cut, step_seconds(demand.on(one_cut.devices), one_cut, machine))
+    plain = Timed(one_cut, estimate_step(demand.on(one_cut.devices), one_cut, machine))
     found = list(_Dealer(demand, one_cut, budgets, pins, machine).layouts()) if settings.alternate else []
-    faster = [each for each in found if each.seconds < _WORTH_IT * plain.seconds]
+    faster = [each for each in found if _is_surely_faster(each.estimate, plain.estimate)]
     if not faster:
         return Timing(plain, plain, machine.basis)
     best = min(each.seconds for each in faster)
     as_fast = [each for each in faster if each.seconds <= _AS_FAST * best]
     return Timing(min(as_fast, key=lambda each: (each.layout.ahead, each.seconds)), plain, machine.basis)
+
+
+def _is_surely_faster(one: Estimate, other: Estimate) -> bool:
+    return one.seconds < _WORTH_IT * other.seconds and one.with_slow_python < _WORTH_IT * other.with_slow_python
 
 
 class _Dealer:
@@ -76,7 +84,7 @@ class _Dealer:
         one_cut: Layout,
         budgets: Mapping[torch.device, Budget],
         pins: Collection[int],
-        machine: Machine,
+        machine: MachineSpeeds,
     ) -> None:
         self._demand, self._one_cut, self._budgets, self._machine = demand, one_cut, budgets, machine
         self._regions = demand.profile.regions if demand.profile else []
@@ -122,7 +130,7 @@ class _Dealer:
             ahead = self._most_ahead(exact, devices, longest)
             if ahead:
                 layout = self._layout(exact, devices, ahead)
-                yield Timed(layout, step_seconds(exact, layout, self._machine))
+                yield Timed(layout, estimate_step(exact, layout, self._machine))
             if ahead == longest:
                 return
             peaks = exact.recomputing_early(devices, longest).peaks_during(turns, devices)

@@ -10,9 +10,10 @@ import torch
 
 from autoplace._torch import proofs
 from autoplace.errors import DoesNotFitError, PlacementError
+from autoplace.hardware.amounts import plannable_device
 from autoplace.hardware.devices import CPU
 from autoplace.interop.quantised import stored_bytes
-from autoplace.planning.budgets import host_budget, plannable_device, read_budgets
+from autoplace.planning.budgets import host_budget, read_budgets
 from autoplace.planning.inventory import Inventory
 from autoplace.planning.mapped import mapped_weights
 from autoplace.planning.profile.run import Example, Profile, examples_by_component, profile

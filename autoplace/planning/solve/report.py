@@ -10,7 +10,7 @@ from autoplace.planning.budgets import ABOUT_MARGIN, RESERVE, with_margin
 from autoplace.planning.inventory import Form
 from autoplace.planning.profile.run import Profile
 from autoplace.planning.profile.work import Work
-from autoplace.planning.result.details import Block, CpuEstimate, Details, OneCut, Place, StepTime, place_of
+from autoplace.planning.result.details import CpuEstimate, Details, OneCut, Place, PlannedUnit, StepTime, place_of
 from autoplace.planning.result.verify import parameter_count
 from autoplace.planning.solve.alternation import Timing
 from autoplace.planning.solve.problem import Problem, Solution
@@ -29,7 +29,7 @@ def report(problem: Problem, solution: Solution, timing: Timing | None) -> tuple
     training = [index for index in order if residents[index].trainable]
     trained = {units[index].component for index in training}
     purpose = solution.inventory.settings.describe()
-    if any(checkpoint_switch.is_on(problem.components[name]) for name in trained):
+    if timing or any(checkpoint_switch.is_on(problem.components[name]) for name in trained):
         purpose += ", gradient checkpointing"
     details = Details(
         components={name: type(model).__name__ for name, model in problem.components.items()},
@@ -37,7 +37,7 @@ def report(problem: Problem, solution: Solution, timing: Timing | None) -> tuple
         trainable=sum(resident.trainable for resident in residents),
         trained_on_cpu=sorted({units[index].component for index in training if devices[index] == CPU}),
         blocks=[
-            Block(
+            PlannedUnit(
                 units[index].path,
                 parameter_count(units[index].tensors, solution.inventory.present_adapters),
                 residents[index].weights,

@@ -16,12 +16,15 @@ from autoplace.planning.profile.work import FLOPS_PER_BYTE, Effort, slowness
 from autoplace.planning.settings import Settings
 from autoplace.planning.solve.demand import Demand
 from autoplace.planning.solve.layout import Layout
-from autoplace.planning.solve.turns import turns_of
+from autoplace.planning.solve.turns import Turn, turns_of
 from autoplace.transfer import speeds
 
 _KERNEL_SECONDS = 2e-6  # the least that one takes
-_OPERATOR_SECONDS = 12e-6  # of Python's time, with the operator's share of the modules and of autograd
+_OPERATOR_SECONDS = 25e-6  # of Python's time, with the operator's share of the modules and of autograd
 _TURN_SECONDS = 5e-4  # of Python's time, for the copies into a turn and out of it
+_SLOW_PYTHON = 1.5
+_KERNELS_IN_A_STRETCH = 2048  # a driver queues about 1,024, and a unit is in both passes
+_SHARPNESS = 6
 _ALIKE = 1.1  # measurements within this factor are taken for one, so that noise does not change a plan
 _LARGER_THAN_A_CACHE = 128 << 20
 _LARGE_SIDE = 4096
@@ -35,16 +38,16 @@ class CardSpeed(NamedTuple):
         return effort.flops / self.flops + effort.nbytes / self.memory + effort.kernels * _KERNEL_SECONDS
 
 
-class Machine(NamedTuple):
+class MachineSpeeds(NamedTuple):
     cards: dict[torch.device, CardSpeed]
     crossing: float  # bytes a second from one card to another
     basis: str
 
 
-_measured: dict[tuple[object, ...], Machine] = {}  # once for the process, so that equal calls give equal plans
+_measured: dict[tuple[object, ...], MachineSpeeds] = {}  # once for the process, so that equal calls give equal plans
 
 
-def machine_of(budgets: Mapping[torch.device, Budget], profile: Profile, settings: Settings) -> Machine | None:
+def machine_of(budgets: Mapping[torch.device, Budget], profile: Profile, settings: Settings) -> MachineSpeeds | None:
     """From the speeds that were given, or else measured. None if they cannot be known.
 
     Replicas never measure, since DistributedDataParallel needs all of them to choose the same map.
@@ -58,7 +61,7 @@ def machine_of(budgets: Mapping[torch.device, Budget], profile: Profile, setting
         in_16_bits = flops * slowness(product.dtype)
         basis = f"given speeds: {link / 1e9:.3g} GB/s over the link, {flops / 1e12:.3g} TFLOPS"
         # Consumer cards have no peer access, so a copy between two goes up one link and down the other.
-        return Machine(dict.fromkeys(cards, CardSpeed(in_16_bits, in_16_bits / FLOPS_PER_BYTE)), link / 2, basis)
+        return MachineSpeeds(dict.fromkeys(cards, CardSpeed(in_16_bits, in_16_bits / FLOPS_PER_BYTE)), link / 2, basis)
     key = (*cards, product.dtype)
     if not set(cards) <= set(accelerators()) or rank_variable("WORLD_SIZE", default=1) > 1:
         return None
@@ -69,7 +72,7 @@ def machine_of(budgets: Mapping[torch.device, Budget], profile: Profile, setting
     return _measured.get(key)
 
 
-def _measure(cards: list[torch.device], dtype: torch.dtype, room: int) -> Machine:
+def _measure(cards: list[torch.device], dtype: torch.dtype, room: int) -> MachineSpeeds:
     """On large samples. The model's own may be so small that they would only show the time of a launch."""
     product = speeds.Product(dtype, _LARGE_SIDE, _LARGE_SIDE, _LARGE_SIDE)
     flops = _levelled([speeds.flops_per_second(card, product, room) for card in cards])
@@ -77,7 +80,7 @@ def _measure(cards: list[torch.device], dtype: torch.dtype, room: int) -> Machin
     pairs = itertools.permutations(cards, 2)
     crossing = min(speeds.bytes_per_second(source, target, max(room // 4, 1)) for source, target in pairs)
     rates = " and ".join(dict.fromkeys(f"{each / 1e12:.3g}" for each in flops))
-    return Machine(
+    return MachineSpeeds(
         {card: CardSpeed(flops[i] * slowness(dtype), memory[i]) for i, card in enumerate(cards)},
         crossing,
         f"measured speeds: {crossing / 1e9:.3g} GB/s between the cards, {rates} TFLOPS",
@@ -88,36 +91,72 @@ def _levelled(rates: list[float]) -> list[float]:
     return [min(rates)] * len(rates) if max(rates) < _ALIKE * min(rates) else rates
 
 
-def step_seconds(demand: Demand, layout: Layout, machine: Machine) -> float:
+class Estimate(NamedTuple):
+    seconds: float
+    with_slow_python: float  # the same on a slower processor, which can hide any gain on the cards
+
+
+def estimate_step(demand: Demand, layout: Layout, machine: MachineSpeeds) -> Estimate:
     """Forward, backward and the optimizer's step. `demand` must be exact for the layout.
 
     The cards work one at a time, but for early recomputation. Python queues their work, and may be the slower.
     """
     assert demand.profile is not None, "a step's time comes from its example"
-    recording = demand.profile.recordings[0]
-    on_cards, on_host = 0.0, 0.0
-    for effort, unit in recording.efforts_by_unit(layout.devices):
-        on_cards += machine.cards[layout.devices[unit]].seconds(effort)
-        on_host += effort.operators * _OPERATOR_SECONDS
-    for card in machine.cards:
-        on_cards += demand.received([each == card for each in layout.devices]) / machine.crossing
+    record = demand.profile.recordings[0]
+    efforts = {unit: Effort() for unit in demand.order}
+    for effort, unit in record.efforts_by_unit(layout.devices):
+        efforts[unit].add(effort)
+    stretches = _stretches(efforts, layout, machine)
+    one_at_a_time = sum(on_cards for on_cards, _ in stretches)
+    received = sum(demand.received([each == card for each in layout.devices]) for card in machine.cards)
+    turns = turns_of(record.regions, layout.devices)
+    pace = 1 + (received / machine.crossing - _overlap(turns, layout.ahead, machine)) / one_at_a_time
+    for_turns = len(turns) * _TURN_SECONDS / len(stretches)
 
-    turns = turns_of(recording.regions, layout.devices)
-    on_host += len(turns) * _TURN_SECONDS
+    def total(python: float) -> float:
+        passes = sum(_slower_of(pace * on_cards, python * (on_host + for_turns)) for on_cards, on_host in stretches)
+        return passes + _optimizer_seconds(demand, layout, machine)
+
+    return Estimate(total(1), total(_SLOW_PYTHON))
+
+
+def _stretches(efforts: dict[int, Effort], layout: Layout, machine: MachineSpeeds) -> list[tuple[float, float]]:
+    """The cards' seconds and Python's, for stretches of units. Python cannot run further ahead than one of those."""
+    stretches, kernels = [(0.0, 0.0)], 0
+    for unit, effort in efforts.items():
+        if kernels >= _KERNELS_IN_A_STRETCH:
+            stretches.append((0.0, 0.0))
+            kernels = 0
+        if effort.operators:
+            on_cards, on_host = stretches[-1]
+            on_cards += machine.cards[layout.devices[unit]].seconds(effort)
+            stretches[-1] = on_cards, on_host + effort.operators * _OPERATOR_SECONDS
+            kernels += effort.kernels
+    return stretches
+
+
+def _slower_of(first: float, second: float) -> float:
+    """A little more than the larger if they are close, since each is then the slower for a part of the time."""
+    return float((first**_SHARPNESS + second**_SHARPNESS) ** (1 / _SHARPNESS))
+
+
+def _overlap(turns: list[Turn], ahead: int, machine: MachineSpeeds) -> float:
+    """The seconds in which one card recomputes while another runs backward."""
+    seconds = 0.0
     for earlier, later in itertools.pairwise(turns):
-        early = earlier.regions[-layout.ahead :]
+        early = earlier.regions[-ahead:]
         if later.follows_previous and not any(region.stops_the_host for region in early):
             recomputing = _seconds(machine.cards[earlier.device], (region.recomputation for region in early))
-            beside = _seconds(machine.cards[later.device], (x.backward for x in later.regions[: layout.ahead]))
-            on_cards -= min(recomputing, beside)
-    return max(on_cards, on_host) + _optimizer_seconds(demand, layout, machine)
+            beside = _seconds(machine.cards[later.device], (region.backward for region in later.regions[:ahead]))
+            seconds += min(recomputing, beside)
+    return seconds
 
 
 def _seconds(card: CardSpeed, efforts: Iterable[Effort]) -> float:
     return sum(map(card.seconds, efforts))
 
 
-def _optimizer_seconds(demand: Demand, layout: Layout, machine: Machine) -> float:
+def _optimizer_seconds(demand: Demand, layout: Layout, machine: MachineSpeeds) -> float:
     """The cards step side by side, each bound by its memory."""
     seconds = dict.fromkeys(machine.cards, 0.0)
     for resident, device in zip(demand.residents, layout.devices, strict=True):

@@ -6,10 +6,11 @@ import torch
 
 from autoplace import transfer
 from autoplace._torch import checkpoint_api, tensor_api
+from autoplace.diagnostics import frames, trace
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.checkpointing.regions import OpenRegions
-from autoplace.runtime.diagnostics import frames, trace, tracing
+from autoplace.runtime.diagnostics import tracing
 from autoplace.runtime.diagnostics.tracing import Reason
 
 _WRITTEN_AFTER_SAVING = (

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from autoplace._torch import module_api, tensor_api
+from autoplace.diagnostics import frames
 from autoplace.hardware.devices import CPU
 from autoplace.runtime.arguments import aliases
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.moving import TUPLE, Mover, is_host_metadata, is_host_scalar
 from autoplace.runtime.call_state import Call
-from autoplace.runtime.diagnostics import frames
 from autoplace.runtime.diagnostics.tracing import Reason
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.structure import containers

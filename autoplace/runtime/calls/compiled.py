@@ -41,7 +41,7 @@ def run_entry(
     """Run an entry method of the model in a graph, and send its result where the `outputs` option says."""
     from autoplace.runtime.arguments.moving_in_graph import GraphMover, caller_device, names_of
 
-    if state.scan.schedules and state.scan.fetched_to is None:
+    if state.scan.block_orders and state.scan.fetched_to is None:
         _refuse(_STREAMED)
     if torch.is_grad_enabled():
         _refuse_recomputed_dropout(module)

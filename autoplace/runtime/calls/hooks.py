@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.jit import ScriptModule
 
-from autoplace import stored
+from autoplace import stored, streaming
 from autoplace._torch import autograd_api, dispatch_api, module_api
 from autoplace._torch.autograd_api import outside_custom_function
 from autoplace._torch.checkpoint_api import region_mark, saved_tensor_hooks
@@ -76,7 +76,8 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return module_api.call_with_hooks(module, *args, **kwargs)  # type: ignore[arg-type]
     attributes: Any = _NOTHING if module is None else module.__dict__
-    # Only a shallow copy of the module's attributes refers to this one too, and it has no other way to be noticed.
+    # `copy.copy(module)` shares this wrapper, so the copy would run the original. An extra reference to our replicate
+    # function reveals such a copy.
     if getrefcount(attributes.get(_REPLICATE)) != _ONE_HOLDER or module is None:
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and state_of(caller) is state:
@@ -165,12 +166,12 @@ def enter(
         return function(*args, **kwargs)
     call = thread.call
     outermost = call is None or call.scope.state is None
-    takes_turns = outermost and state.scan.schedules and autograd_api.backward_pass() == -1
-    queues = [schedule.callers for schedule in sorted(state.scan.schedules, key=id)] if takes_turns else ()
+    takes_turns = outermost and state.scan.block_orders and autograd_api.backward_pass() == -1
+    queued_for = state.scan.block_orders if takes_turns else ()
     lifted = dispatch_api.lift_mode(MODE)
     try:
-        for callers in queues:
-            callers.await_turn()
+        if queued_for:
+            streaming.await_turn(queued_for)
         follows_changes = state.options.hooks == "all"
         enters_model = call is None or outermost or (state.root and call.scope.state is not state)
         look = state.scan.has_changed if enters_model else state.scan.has_left_home
@@ -185,8 +186,8 @@ def enter(
     finally:
         if lifted:
             dispatch_api.push_mode(MODE)
-        for callers in queues:
-            callers.leave()
+        if queued_for:
+            streaming.end_turn(queued_for)
 
 
 def refresh(state: ModuleState) -> None:

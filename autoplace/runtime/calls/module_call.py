@@ -60,8 +60,8 @@ def run_outermost(
             _keep_current_device(call, state)
             if _may_recompute_early(state):
                 call.relay = Relay(state.options.ahead)
-        for schedule in state.scan.schedules if state.scan.fetched_to is None else ():
-            call.will_stream(schedule, f"{state.path}.{method}")
+        for order in state.scan.block_orders if state.scan.fetched_to is None else ():
+            call.streaming.begin(order, f"{state.path}.{method}")
         result = run(call, state, module, method, function, args, kwargs, destination)
         return result
     except Exception as error:
@@ -79,7 +79,7 @@ def run_outermost(
 def _may_recompute_early(state: ModuleState) -> bool:
     """A card holds only two streamed blocks, so a model that streams keeps torch's timing."""
     cards = sum(map(is_accelerator, state.scan.devices))
-    return cards > 1 and not state.scan.schedules and torch.is_grad_enabled()
+    return cards > 1 and not state.scan.block_orders and torch.is_grad_enabled()
 
 
 def _keep_current_device(call: Call, state: ModuleState) -> None:
@@ -113,95 +113,17 @@ def run(
 ) -> Any:
     """Run `function`, a method of `module`, at the module's home. The repair mode must be off.
 
-    It decides whether to watch the code, moves the inputs, makes the home the current device and brings a streamed
-    block there. After the call it carries writes back to the caller's tensors, and notes whether the module can be
-    trusted. `destination` is where the result goes, if not where it is made.
+    `destination` is where the result goes, if not where it is made.
     """
     if checkpoint_api.region_mark() != call.regions.mark:
         recompute.follow_regions(call, MODE)
-    outer, scan, trust, repairs = call.scope, state.scan, state.trust, state.options.repair != "never"
-    home, may_watch = scan.home if scan.devices else outer.home, repairs and not scan.unwatchable
-    watched = trust.should_watch(module, args, kwargs) or (repairs and method != "forward")
-    if not scan.devices:  # a weightless module is part of the code that calls it
-        watched |= may_watch and (outer.watched or outer.state is None)
-    wants_results_home = repairs and trust.is_library and method == "forward" and len(scan.devices) == 1
-    inputs, requests, depth, given = None, call.copies.requests, len(call.undo), (args, kwargs)
+    one_call, depth = _ModuleCall(call, state, module, method, args, kwargs), len(call.undo)
     try:
-        call.scope = Scope(state, home, watched, wants_results_home, outer.mirrors_autocast)
-        if call.at_operands.device is not None:
-            call.at_operands.back()
-        for region in call.regions.open:
-            region.note_module_call()
-
-        # Bring the inputs, the current device, autocast and any streamed weights to the home.
-        current, is_a_leg = home, False
-        if not scan.devices:
-            current = caller_device(state, method, args, kwargs)
-        elif home is not None:
-            call.latest_home = home
-            for region in call.regions.open:
-                region.will_use(home)
-            is_a_leg = call.relay is not None and call.relay.enter(home, given)
-            if not (all_at(home, args) and all_at(home, kwargs.values())) and not isinstance(function, Step):
-                inputs = Inputs(call, state, home, defer_metadata=repairs and _may_read_metadata(state, args, kwargs))
-                call.undo.append(inputs.release)
-                args, kwargs = inputs.move_all(state.parameter_names(method)[0], args, kwargs)
-                if inputs.left_behind and may_watch:
-                    call.scope = call.scope.but_watched()
-        if current is not None and current.index is not None:
-            switch = DeviceSwitch()
-            call.undo.append(switch.back)
-            switch.to(current)
-        if CPU in scan.devices or outer.mirrors_autocast:
-            _mirror_autocast(call, state)
-        scope = call.scope
-        if call.copies.unversioned and not scope.watched and (home is None or home in call.copies.unversioned):
-            call.copies.forget_unversioned(home)
-        block = scan.block
-        if block is not None and not block.parked:
-            call.will_stream(block.schedule)
-            enter(block.on_device(is_whole=block.module() is module), call.undo)
-
-        try:
-            try:
-                if scope.watched:
-                    dispatch_api.push_mode(MODE)
-                result = function(*args, **kwargs)
-            finally:
-                if call.scope.watched:
-                    dispatch_api.lift_mode(MODE)
-        except Exception:
-            if inputs is not None:  # the caller may catch the error and go on
-                inputs.write_back(None)
-            raise
-
-        if is_a_leg and call.relay is not None:
-            call.relay.leave(result)
-        if block is not None and scan.hides_weight:
-            block.lend_to_graph(module, result)
-        if scope.watched and method == "forward":
-            if home is not None and not _stays_at(home, result):
-                trust.revoke()
-            trust.note_clean_run(module)
-
-        # Library code may run unwatched, so it must get this result on its own device. The result may be elsewhere if
-        # this module fetched something, or has another home.
-        if outer.wants_results_home and (call.copies.requests != requests or home not in (None, outer.home)):
-            destination = outer.home
-        results = Results(call, state, destination, given) if destination else None
-        if inputs is not None:
-            inputs.write_back(results)
-            if outer.watched or destination:
-                result = inputs.with_originals(result)
-        if results is not None:
-            result = results.move(result, "output")
-            if repairs and scan.holds_user_code and outer.state is None:
-                result = results.with_kept_objects(result)
-        if repairs and outer.unwatched_home and call.scope.watched and not _stays_at(outer.unwatched_home, result):
-            outer = _watched_from_now_on(outer)
-        return result
+        args, kwargs = one_call.prepare(is_resumed=isinstance(function, GeneratorStep))
+        # No variable here may hold the result, or it would look as if the model had kept it.
+        return one_call.hand_back([one_call.call_function(function, args, kwargs)], destination)
     finally:
-        call.scope = outer
+        call.scope = one_call.outer
         if call.at_operands.device is not None:
             call.at_operands.back()
         while len(call.undo) > depth:
@@ -209,7 +131,158 @@ def run(
             call.undo.pop()
 
 
-class Step(functools.partial[Any]):
+class _ModuleCall:
+    """The three parts of one call: preparing, calling and returning. What they set up goes on `call.undo`."""
+
+    __slots__ = (
+        "_call",
+        "_given",
+        "_inputs",
+        "_is_leg",
+        "_method",
+        "_module",
+        "_repairs",
+        "_requests",
+        "_scope",
+        "_state",
+        "outer",
+    )
+
+    def __init__(
+        self, call: Call, state: ModuleState, module: nn.Module, method: str, args: Args, kwargs: Kwargs
+    ) -> None:
+        self._call, self._state, self._module, self._method = call, state, module, method
+        self.outer = self._scope = call.scope  # the caller's scope, and the one in which the module starts
+        self._given, self._repairs = (args, kwargs), state.options.repair != "never"
+        self._inputs: Inputs | None = None  # if any argument had to move
+        self._requests = call.copies.requests
+        self._is_leg = False  # the relay wants the result
+
+    # Preparing
+
+    def prepare(self, is_resumed: bool) -> tuple[Args, Kwargs]:
+        """Bring the inputs, the current device, autocast and any streamed weights to the home. Returns the inputs."""
+        call, scan, arguments = self._call, self._state.scan, self._given
+        call.scope = self._choose_scope()
+        if call.at_operands.device is not None:
+            call.at_operands.back()
+        for region in call.regions.open:
+            region.note_module_call()
+        home = call.scope.home
+        if not scan.devices:
+            _make_current(call, caller_device(self._state, self._method, *arguments))
+        elif home is not None:
+            self._note_home(home)
+            if not is_resumed and not (all_at(home, arguments[0]) and all_at(home, arguments[1].values())):
+                arguments = self._move_inputs(home)
+            _make_current(call, home)
+        if CPU in scan.devices or self.outer.mirrors_autocast:
+            _mirror_autocast(call, self._state)
+        self._scope = call.scope
+        if call.copies.unversioned and not call.scope.watched and (home is None or home in call.copies.unversioned):
+            call.copies.forget_unversioned(home)
+        if scan.block is not None and not scan.block.parked:
+            enter(call.streaming.enter(scan.block, self._module), call.undo)
+        return arguments
+
+    def _choose_scope(self) -> Scope:
+        """Where the module's own code runs, and whether it is watched."""
+        state, scan, outer, is_forward = self._state, self._state.scan, self.outer, self._method == "forward"
+        watched = state.trust.should_watch(self._module, *self._given) or (self._repairs and not is_forward)
+        if not scan.devices:  # a weightless module is part of the code that calls it
+            watched |= self._may_watch() and (outer.watched or outer.state is None)
+        wants_results_home = self._repairs and state.trust.is_library and is_forward and len(scan.devices) == 1
+        home = scan.home if scan.devices else outer.home
+        return Scope(state, home, watched, wants_results_home, outer.mirrors_autocast)
+
+    def _may_watch(self) -> bool:
+        return self._repairs and not self._state.scan.unwatchable
+
+    def _note_home(self, home: torch.device) -> None:
+        """A recomputation must replay this device's random numbers, and may run early on it."""
+        call = self._call
+        call.latest_home = home
+        for region in call.regions.open:
+            region.will_use(home)
+        self._is_leg = call.relay is not None and call.relay.enter(home, self._given)
+
+    def _move_inputs(self, home: torch.device) -> tuple[Args, Kwargs]:
+        call, state = self._call, self._state
+        defer_metadata = self._repairs and _may_read_metadata(state, *self._given)
+        inputs = self._inputs = Inputs(call, state, home, defer_metadata)
+        call.undo.append(inputs.release)
+        moved = inputs.move_all(state.parameter_names(self._method)[0], *self._given)
+        if inputs.left_behind and self._may_watch():  # only repair can fetch what was left behind
+            call.scope = call.scope.but_watched()
+        return moved
+
+    # Calling
+
+    def call_function(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        try:
+            try:
+                if self._scope.watched:
+                    dispatch_api.push_mode(MODE)
+                return function(*args, **kwargs)
+            finally:
+                if self._call.scope.watched:  # a child may have turned watching on
+                    dispatch_api.lift_mode(MODE)
+        except Exception:
+            if self._inputs is not None:  # the caller may catch the error and go on
+                self._inputs.write_back(None)
+            raise
+
+    # Returning
+
+    def hand_back(self, boxed_result: list[Any], destination: torch.device | None) -> Any:
+        """Carry writes back to the caller's tensors, and bring the result to where the caller needs it."""
+        call, outer, result = self._call, self.outer, boxed_result.pop()
+        self._learn_from(result)
+        # Library code may run unwatched, so it must get this result on its own device. The result may be elsewhere if
+        # this module fetched something, or has another home.
+        may_be_elsewhere = call.copies.requests != self._requests or self._scope.home not in (None, outer.home)
+        if outer.wants_results_home and may_be_elsewhere:
+            destination = outer.home
+        results = Results(call, self._state, destination, self._given) if destination else None
+        if self._inputs is not None:
+            self._inputs.write_back(results)
+            if outer.watched or destination:
+                result = self._inputs.with_originals(result)
+        if results is not None:
+            result = results.move(result, "output")
+            if self._repairs and self._state.scan.holds_user_code and outer.state is None:
+                result = results.with_kept_objects(result)
+        if (
+            self._repairs
+            and outer.unwatched_home
+            and call.scope.watched
+            and not _stays_at(outer.unwatched_home, result)
+        ):
+            self.outer = _watched_from_now_on(outer)
+        return result
+
+    def _learn_from(self, result: object) -> None:
+        """Show the result to the relay and to a streamed block, and note whether the module can be trusted."""
+        scan, trust, home = self._state.scan, self._state.trust, self._scope.home
+        if self._is_leg and self._call.relay is not None:
+            self._call.relay.leave(result)
+        if scan.block is not None and scan.hides_weight:
+            scan.block.lend_to_graph(self._module, result)
+        if self._scope.watched and self._method == "forward":
+            if home is not None and not _stays_at(home, result):
+                trust.revoke()
+            trust.note_clean_run(self._module)
+
+
+def _make_current(call: Call, device: torch.device | None) -> None:
+    """Raw kernels start on the current device, whichever device their tensors are on."""
+    if device is not None and device.index is not None:
+        switch = DeviceSwitch()
+        call.undo.append(switch.back)
+        switch.to(device)
+
+
+class GeneratorStep(functools.partial[Any]):
     """One step of a generator. It gets the method's arguments only because they say where the caller is."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,12 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from autoplace import transfer
 from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, proofs, tensor_api
+from autoplace.diagnostics import frames
 from autoplace.hardware.devices import DeviceSwitch
 from autoplace.runtime import host_autocast
 from autoplace.runtime.call_state import Call, Scope, thread
 from autoplace.runtime.checkpointing import turns
 from autoplace.runtime.checkpointing.regions import Region
-from autoplace.runtime.diagnostics import frames
 from autoplace.runtime.undo import Undo, enter, unwind
 
 
@@ -148,8 +148,7 @@ class Recomputation:
         if self._autocast and (accelerator := torch.accelerator.current_accelerator()):
             enter(torch.autocast(accelerator.type, self._autocast), undo)
         if (block := scope.state and scope.state.scan.block) and not block.parked and self.region.recomputes:
-            call.will_stream(block.schedule)
-            enter(block.on_device(), undo)
+            enter(call.streaming.enter(block, None), undo)
         undo.append(functools.partial(dispatch_api.lift_mode, self._mode))
         if scope.watched:
             dispatch_api.push_mode(self._mode)

@@ -9,7 +9,8 @@ otherwise stop the host from feeding the first card.
 
 These rules keep all but the time as it was:
 
-- Regions are recomputed once each and in torch's own order, and only if backward is sure to reach them.
+- Regions are recomputed once each and in torch's own order, and only if the running pass includes them. A pass that
+  fails may have recomputed some that it did not get to.
 - A recomputation runs on the stream of its forward pass.
 - A card never holds the activations of more than `ahead` regions. One region costs it nothing extra.
 """

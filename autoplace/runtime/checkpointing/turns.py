@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from autoplace.runtime.diagnostics import frames
+from autoplace.diagnostics import frames
 
 PATIENCE = 5.0  # seconds; the other thread may itself be waiting for this one
 

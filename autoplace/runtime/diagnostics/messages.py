@@ -7,9 +7,9 @@ from types import FrameType
 import torch
 from torch import nn
 
+from autoplace.diagnostics import frames
 from autoplace.hardware.devices import CPU, is_accelerator, refuses_the_host
 from autoplace.interop.hooks import fetched_weights, offloaded_trainables
-from autoplace.runtime.diagnostics import frames
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.structure.components import join
 from autoplace.text.lists import abridge

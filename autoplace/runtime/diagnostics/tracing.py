@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoplace._torch import tensor_api
-from autoplace.runtime.diagnostics import frames, trace_table
-from autoplace.runtime.diagnostics.trace import made_at, publish
-from autoplace.runtime.diagnostics.trace_table import Clues, Copy
+from autoplace.diagnostics import frames, trace_table
+from autoplace.diagnostics.trace import made_at, publish
+from autoplace.diagnostics.trace_table import Clues, Copy
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.structure.components import join
 

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from autoplace._torch import module_api
-from autoplace.runtime.streaming.block import Block
-from autoplace.runtime.streaming.schedule import Schedule
+from autoplace.streaming import Block, BlockOrder
 
 
 def compute_devices(module: nn.Module, fetched_to: torch.device | None) -> list[torch.device]:
@@ -27,7 +26,7 @@ class ModuleScan:
     fetched_to: torch.device | None = None
     block: Block | None = None  # the streamed module that this is, or is in
     hides_weight: bool = False
-    schedules: frozenset[Schedule] = frozenset()
+    block_orders: frozenset[BlockOrder] = frozenset()  # of all the streamed blocks in it
     home: torch.device | None = None
     devices: frozenset[torch.device] = frozenset()
     weight_values: int = 0
@@ -41,6 +40,10 @@ class ModuleScan:
     own_key: str = ""
     # Every descendant and weight. Only a module at which a scan began has it.
     snapshot: tuple[list[weakref.ref[Any]], object] | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """The second release saved whole scans. All but these two fields are found again at the first call."""
+        ModuleScan.__init__(self, state[1]["skip_keys"], block=state[1]["block"])
 
     def has_left_home(self) -> bool:
         """A quick look at one weight, which catches a block that is swapped in during a forward pass."""

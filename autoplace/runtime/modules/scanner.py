@@ -16,7 +16,7 @@ from autoplace.interop.quantised import adapters_of, hides_weight
 from autoplace.runtime.modules.scan import ModuleScan, compute_devices
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.runtime.options import Options
-from autoplace.runtime.streaming.block import Block
+from autoplace.streaming import Block
 from autoplace.structure.components import join
 from autoplace.structure.placement_rule import choose_home, may_travel
 
@@ -80,7 +80,7 @@ def _begin(
     scan = ModuleScan(skip_keys, fetched_to, block, holds_user_code=not is_library_class(type(module)))
     scan.holds_reader_of_lengths = scan.holds_user_code and _takes_several_arguments(type(module))
     if block and not block.parked:
-        scan.schedules, scan.hides_weight = frozenset([block.schedule]), hides_weight(module)
+        scan.block_orders, scan.hides_weight = frozenset([block.order]), hides_weight(module)
     if declared := declared_skip_keys(module):
         scan.skip_keys |= declared
     if offloaded := execution_device(module):
@@ -103,12 +103,10 @@ def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
     module, scan = scanned.module, scanned.scan
     own = compute_devices(module, scan.fetched_to)
     scan.devices = frozenset(own).union(*(child.devices for child in children))
-    scan.schedules = scan.schedules.union(*(child.schedules for child in children))
+    scan.block_orders = scan.block_orders.union(*(child.block_orders for child in children))
     if (block := scan.block) and block.module() is not module:
         # A part without streamed weights needs no upload, and may be shared with other blocks.
-        with block.schedule.lock:  # while the block runs, its weights cannot be told from the others
-            on_host = block.bound or any(x is not None and x.is_cpu for x in module_api.own_weights(module))
-        scan.block = block if on_host or any(child.block for child in children) else None
+        scan.block = block if block.is_needed_by(module) or any(child.block for child in children) else None
     scan.holds_user_code |= any(child.holds_user_code for child in children)
     scan.holds_reader_of_lengths |= any(child.holds_reader_of_lengths for child in children)
     is_fused = len(scan.devices) <= 1 and getattr(type(module), "forward", None) in _FUSED_FORWARDS

@@ -10,7 +10,7 @@ from autoplace import stored
 from autoplace.runtime.modules.scan import ModuleScan
 from autoplace.runtime.modules.trust import Trust
 from autoplace.runtime.options import Options
-from autoplace.runtime.streaming.block import Block
+from autoplace.streaming import Block
 
 ATTRIBUTE = "_autoplace"
 

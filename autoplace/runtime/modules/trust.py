@@ -1,7 +1,6 @@
 """Decides which modules run under operator repair, which costs about a microsecond per operator."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from autoplace.interop.libraries import is_library_class, is_library_function
 from autoplace.runtime.modules.closed_code import Closed, closed_forward
 from autoplace.runtime.modules.scan import ModuleScan
 from autoplace.runtime.options import Options
-from autoplace.runtime.streaming.block import Block
+from autoplace.streaming import Block
 
 _Conditions = Callable[..., bool]
 
@@ -80,4 +79,4 @@ class Trust:
 
 
 def _while_on_device(block: Block, others: _Conditions | None, *call: Any) -> bool:
-    return threading.get_ident() in block.threads and (others is None or others(*call))
+    return block.runs_on_this_thread() and (others is None or others(*call))

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU
 from autoplace.runtime.calls import compiled, hooks
-from autoplace.runtime.calls.module_call import Step
+from autoplace.runtime.calls.module_call import GeneratorStep
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.overrides.method import Method
 
@@ -40,13 +40,13 @@ class Entry(Method):
         return _in_steps(result, lambda step: hooks.enter(state, module, self._name, step, args, kwargs))
 
 
-def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[Step], Any]) -> Generator[Any, Any, Any]:
+def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[GeneratorStep], Any]) -> Generator[Any, Any, Any]:
     """A generator's body runs after its call has returned, so each step is a call of its own."""
     sent = None
     try:
         while True:
             try:
-                value = run(Step(steps.send, sent))
+                value = run(GeneratorStep(steps.send, sent))
             except StopIteration as stop:
                 return stop.value
             sent = yield value

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autoplace import streaming
 from autoplace.hardware.devices import is_accelerator
 from autoplace.interop.quantised import bring_scales
 from autoplace.runtime import conversion, weights
@@ -9,7 +10,7 @@ from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.overrides.before_call import WakesFirst
 from autoplace.runtime.overrides.method import Method
-from autoplace.runtime.streaming import setup as streaming
+from autoplace.runtime.overrides.streamed import blocks_of
 
 
 class KeepsMap(Method):
@@ -18,7 +19,7 @@ class KeepsMap(Method):
     def __call__(self, /, convert: conversion.Convert, *args: Any, **kwargs: Any) -> Any:
         module, state = self._module, state_of(self._module)
         device_map = state and state.options.device_map
-        asked, blocks = conversion.read(convert), streaming.blocks_of(module)
+        asked, blocks = conversion.read(convert), blocks_of(module)
         if state is None or not device_map or not is_accelerator(asked.device):
             accelerator = next(filter(is_accelerator, (device_map or {}).values()), None)
             if accelerator and conversion.goes_to_host(convert, accelerator):

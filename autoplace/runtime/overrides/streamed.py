@@ -11,8 +11,8 @@ from autoplace.hardware.devices import CPU
 from autoplace.interop.quantised import adapters_of
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.overrides.method import Method
-from autoplace.runtime.streaming.block import Block, own_modules
-from autoplace.structure.components import suspension
+from autoplace.streaming import Block
+from autoplace.structure.components import own_modules, suspension
 
 
 def install(module: nn.Module, block: Block) -> None:
@@ -24,6 +24,12 @@ def install(module: nn.Module, block: Block) -> None:
     for name, kind in wanted.items():
         if not isinstance(vars(module).get(name), kind):
             kind.install(module, name)
+
+
+def blocks_of(model: nn.Module) -> list[Block]:
+    """The model's streamed blocks, each once."""
+    states = filter(None, map(state_of, own_modules(model)))
+    return list(dict.fromkeys(state.scan.block for state in states if state.scan.block))
 
 
 def _block_of(module: nn.Module) -> Block | None:
@@ -42,11 +48,11 @@ class SettlesFirst(Method):
 
 
 class AwaitsUploads(Method):
-    """The host runs ahead of the device, which may still be reading the weights for the last call."""
+    """Loading writes to the weights on the host, which the last call's uploads may still be reading."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if block := _block_of(self._module):
-            block.schedule.uploader.finish()
+            block.await_uploads()
         return self._original()(*args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from autoplace.runtime.host_autocast import call_on_host
 from autoplace.runtime.repair import target as operands
 from autoplace.runtime.repair.rules import Rule
 from autoplace.runtime.repair.target import Arguments, Operand
-from autoplace.runtime.streaming import block
+from autoplace.streaming import note_write
 
 
 def computes_on_host(scope: Scope) -> bool:
@@ -26,7 +26,7 @@ def computes_on_host(scope: Scope) -> bool:
     return scope.home == CPU or (scope.state is not None and CPU in scope.state.scan.devices)
 
 
-class Operation:
+class Repair:
     def __init__(
         self, call: Call, function: Callable[..., Any], rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
@@ -83,12 +83,12 @@ class Operation:
 
     def _on_any_copy(self, *args: Any, **kwargs: Any) -> Any:
         """Run the operator again, since the source may itself be a copy that an outer module got."""
-        return Operation(self.call, self.function, self.rule, args, kwargs).run()
+        return Repair(self.call, self.function, self.rule, args, kwargs).run()
 
     def _tell_streaming(self, tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
         """Code that gets past the version counter of a streamed weight stays watched, or its writes would be lost."""
         state = self.call.scope.state
-        if state is not None and block.note_bypass(tensor, alias) and not state.scan.hides_weight:
+        if state is not None and note_write(tensor, alias) and not state.scan.hides_weight:
             state.trust.revoke()
 
     def _invoke_together(self, written: list[torch.Tensor]) -> Any:
@@ -96,7 +96,7 @@ class Operation:
         bound = operands.bound_operands(rule, self.arguments)
         if any(tensor.is_meta for _, tensor in bound):
             return self._invoke()
-        self._send([each for each in operands.tensors_in(self.arguments) if operands.is_host_only(rule, each)], CPU)
+        self._send([each for each in operands.operands_in(self.arguments) if operands.is_host_only(rule, each)], CPU)
         target = operands.choose_target(rule, bound, written, self.call.latest_home) if bound else None
         generator = self.arguments.get("generator")
         if isinstance(generator, torch.Generator):
@@ -107,7 +107,7 @@ class Operation:
             return self._invoke()
         self.call.regions.will_use(target)
         if target == CPU:  # a kernel on the host fetches nothing
-            bound += [each for each in operands.tensors_in(self.arguments) if each.slot in rule.anywhere]
+            bound += [each for each in operands.operands_in(self.arguments) if each.slot in rule.anywhere]
         self._send([each for each in bound if not operands.may_stay(rule, each)], target)
         if target == CPU and (self.moved or computes_on_host(self.call.scope)):
             self.function = functools.partial(call_on_host, self.function, rule.name, self.call.scope.mirrors_autocast)
@@ -115,7 +115,7 @@ class Operation:
             return self._invoke()
         except (RuntimeError, ValueError, AssertionError) as error:
             # Only by refusing them does a custom operator say that it wants its lengths on the device.
-            lengths = [each for each in operands.tensors_in(self.arguments) if operands.is_lengths(rule, each.tensor)]
+            lengths = [each for each in operands.operands_in(self.arguments) if operands.is_lengths(rule, each.tensor)]
             if not lengths or target == CPU or isinstance(error, torch.OutOfMemoryError):
                 raise
         self._send(lengths, target)

@@ -13,12 +13,13 @@ from autoplace import transfer
 from autoplace._torch import autograd_api, dispatch_api, proofs
 from autoplace._torch.autograd_api import outside_custom_function
 from autoplace._torch.checkpoint_api import region_mark, saved_tensor_hooks
+from autoplace.diagnostics import trace
 from autoplace.hardware.devices import CPU
 from autoplace.runtime.call_state import OUTSIDE, Call, thread
 from autoplace.runtime.checkpointing import recompute
-from autoplace.runtime.diagnostics import trace, tracing
+from autoplace.runtime.diagnostics import tracing
 from autoplace.runtime.host_autocast import accelerator_dtype, call_on_host
-from autoplace.runtime.repair.execute import Operation, computes_on_host
+from autoplace.runtime.repair.execute import Repair, computes_on_host
 from autoplace.runtime.repair.rules import Rule, rule_for
 from autoplace.structure.components import suspension
 
@@ -99,7 +100,7 @@ class _RepairMode(TorchFunctionMode):
             args = args[0], *(functools.partial(_repaired_hook, hook) for hook in args[1:])
         may_write = (rule.writes or kwargs) and (call.copies.unversioned or call.copies.bypassed)
         if device is _MIXED or rule.special or may_write or kwargs.get("generator") is not None:
-            operation = Operation(call, func, rule, args, kwargs)
+            operation = Repair(call, func, rule, args, kwargs)
             result = operation.run()
             if operation.repaired and not autograd_api.outside_custom_function():
                 recompute.follow_regions(call, self, devices_met=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoplace.runtime.repair.rules import Rule, Slot
-from autoplace.runtime.streaming.block import streamed_to
+from autoplace.streaming import streamed_to
 from autoplace.structure.placement_rule import choose_device, claim_of, is_weight
 
 Arguments = dict[Slot, Any]
@@ -17,7 +17,7 @@ class Operand(NamedTuple):
     tensor: torch.Tensor
 
 
-def tensors_in(arguments: Arguments) -> Iterator[Operand]:
+def operands_in(arguments: Arguments) -> Iterator[Operand]:
     for slot, value in arguments.items():
         for item in value if isinstance(value, (tuple, list)) else (value,):
             if isinstance(item, torch.Tensor):
@@ -35,13 +35,13 @@ def replaced(value: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> 
 
 def written_by(rule: Rule, arguments: Arguments) -> list[torch.Tensor]:
     slots = rule.written | {0} if arguments.get("inplace") is True else rule.written
-    return [tensor for slot, tensor in tensors_in(arguments) if slot in slots]
+    return [tensor for slot, tensor in operands_in(arguments) if slot in slots]
 
 
 def updated_statistics(rule: Rule, arguments: Arguments) -> list[torch.Tensor]:
     if not rule.statistics or any(arguments.get(slot) is False for slot in rule.statistics_switches):
         return []
-    return [tensor for slot, tensor in tensors_in(arguments) if slot in rule.statistics]
+    return [tensor for slot, tensor in operands_in(arguments) if slot in rule.statistics]
 
 
 def is_host_only(rule: Rule, operand: Operand) -> bool:
@@ -55,7 +55,7 @@ def is_lengths(rule: Rule, tensor: torch.Tensor) -> bool:
 
 def bound_operands(rule: Rule, arguments: Arguments) -> list[Operand]:
     """The tensors that have a say in where the operator runs."""
-    return [operand for operand in tensors_in(arguments) if not _is_free(rule, operand)]
+    return [operand for operand in operands_in(arguments) if not _is_free(rule, operand)]
 
 
 def _is_free(rule: Rule, operand: Operand) -> bool:

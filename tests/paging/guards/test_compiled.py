@@ -4,15 +4,16 @@ import types
 
 import pytest
 import torch
-from torch import nn
 from torch._inductor.output_code import CompiledFxGraph
 from torch.nn.attention.flex_attention import flex_attention
 
+import autoplace
 from autoplace._torch import dispatch_stack, inductor_api
 from autoplace.paging.mode import MODE
+from tests import nullcuda
 from tests.auto.support import Net, batch, train
 from tests.paging.guards.test_storages import WANT, frozen
-from tests.paging.support import assert_cured, exactly, paged_out, paging, values
+from tests.paging.support import SPEEDS, assert_cured, exactly, is_out, paged_out, paging, values
 
 pytestmark = pytest.mark.usefixtures("no_mirror")
 
@@ -102,22 +103,40 @@ def test_a_whole_graph_trains_under_another_backend():
     assert_cured(script, 0.5)
 
 
-def test_the_real_inductor_compiles_one_region_under_paging():
-    model, x = nn.Linear(8, 8, bias=False), torch.ones(2, 8)
-    paging()
-    tensor = paged_out(values())
-    torch.compile(model, fullgraph=True)(x).sum().backward()
-    exactly([model.weight.grad, tensor], [torch.full((8, 8), 2.0), WANT])
+@pytest.mark.slow
+def test_the_real_inductor_finds_its_inputs_on_the_card(rig, monkeypatch):
+    """Its kernels are launched past the dispatcher, so each launch is checked for a page that is out."""
+    if rig.kind != "cuda":
+        pytest.skip("inductor has no backend for simulated devices")
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def launch(kernel, *args, **kwargs):
+        found.extend(is_out(each) for each in args if isinstance(each, torch.Tensor))
+        return original(kernel, *args, **kwargs)
+
+    found, original = [], CachingAutotuner.run
+    monkeypatch.setattr(CachingAutotuner, "run", launch)
+    autoplace.enable(speeds=SPEEDS)
+    weight, x = (torch.rand(1024, 1024, device=0, requires_grad=True) for _ in range(2))
+    compiled = torch.compile(lambda x, weight: (x * weight).sin(), fullgraph=True)
+    for _ in range(2):
+        result = compiled(x, paged_out(weight))
+        paged_out(weight)
+        result.backward(torch.ones_like(result))
+    assert found and not any(found)
+    if not nullcuda.is_on():  # null cards launch a Triton kernel, but give it no values
+        torch.testing.assert_close(result, (x * weight).sin())
 
 
-def test_flex_attention_and_cond():
-    x = torch.rand(1, 1, 16, 16)
+def test_flex_attention_and_cond_bring_their_operands_back(rig, monkeypatch):
+    if rig.kind == "sim":  # flex attention goes by the name of the device
+        monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
 
-    def script():
-        return flex_attention(x, x, x, lambda score, *_: 2 * score), torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
+    def script(prepare):
+        attended = flex_attention(prepare(x), x, x, lambda score, *_: 2 * score)
+        return attended, torch.cond(torch.tensor(True), torch.sin, torch.cos, [prepare(x)])
 
-    want = script()
-    paging()
-    paged_out(values := torch.ones(4096, device=0))
-    exactly(script(), want)
-    assert values.all()
+    x = torch.rand(1, 32, 128, 64).to(0)
+    want = script(lambda x: x)
+    autoplace.enable(speeds=SPEEDS)
+    exactly(script(paged_out), want)

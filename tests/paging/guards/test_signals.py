@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autoplace
-from autoplace.paging.mover import Mover
+from autoplace.paging.copier import Copier
 from tests.paging.support import exactly, paged_out, paging, values
 
 pytestmark = pytest.mark.usefixtures("either_torch")
@@ -21,14 +21,14 @@ def usual_handler():
 
 @pytest.fixture
 def signal_in_the_next_upload(monkeypatch):
-    upload = Mover._upload
+    upload = Copier._upload
 
     def interrupted(*args):
-        monkeypatch.setattr(Mover, "_upload", upload)
+        monkeypatch.setattr(Copier, "_upload", upload)
         signal.raise_signal(signal.SIGTERM)
         upload(*args)
 
-    monkeypatch.setattr(Mover, "_upload", interrupted)
+    monkeypatch.setattr(Copier, "_upload", interrupted)
 
 
 @pytest.mark.parametrize("is_early", [True, False])

@@ -112,17 +112,6 @@ def test_a_wide_assumed_type_equals_casting_the_model():
     assert assumed.peak_bytes == cast.peak_bytes
 
 
-def test_watching_for_other_threads_keeps_no_tensor_alive(monkeypatch):
-    model, inputs = toy("flux2", True)
-    model = LORA.with_adapters(model)
-    model.enable_layerwise_casting(FP8, torch.float32)
-    peaks = []
-    for are_there in (False, True):
-        monkeypatch.setattr("autoplace.planning.profile.undo.others_may_write", lambda answer=are_there: answer)
-        peaks.append(autoplace.plan(model, ROOMY, example=inputs, train=True).peak_bytes)
-    assert peaks[0] == peaks[1]
-
-
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_layerwise_casting_is_predicted_before_and_after_it_is_enabled(sim, checkpointing):
     model, inputs = toy("flux2", checkpointing)

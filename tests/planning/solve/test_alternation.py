@@ -129,7 +129,7 @@ def test_turns_are_as_long_as_the_memory_allows():
 def test_a_faster_card_gets_more_blocks(monkeypatch):
     cards = {torch.device("sim", index): step_time.CardSpeed(rate, rate / 190) for index, rate in enumerate((1e8, 3e8))}
     monkeypatch.setattr(
-        "autoplace.planning.solve.alternation.machine_of", lambda *_: step_time.Machine(cards, 1e10, "")
+        "autoplace.planning.solve.alternation.machine_of", lambda *_: step_time.MachineSpeeds(cards, 1e10, "")
     )
     model = Net(24)
     assert pattern(planned(model), model).count("1") > 15
@@ -220,3 +220,8 @@ def test_a_trace_does_not_advise_against_the_plans_turns(sim):
     plan = planned(model)
     assert "Nothing to change" in advice(plan) and "bounces" in advice(plan.device_map)
     assert "blocks.{0, 2, 4, 6, 8, 10}" in str(plan)
+
+
+def test_speeds_in_gigabytes_and_teraflops_are_refused():
+    with pytest.raises(PlacementError, match="24e9"):
+        planned(Net(), speeds={"link": 24, "flops": 150})

@@ -13,7 +13,7 @@ import autoplace
 from tests import tiny
 from tests.planning.support import document
 from tests.rig import same
-from tests.runtime.streaming.support import BLOCK_BYTES, Stack, step
+from tests.streaming.support import BLOCK_BYTES, Stack, step
 
 EXAMPLE = (torch.ones(2, 4),)
 SPEEDS = {"link": 1e6, "flops": 4e6}

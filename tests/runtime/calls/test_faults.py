@@ -63,7 +63,9 @@ def test_ctrl_c_at_any_function_call(rig, second):
     def interrupt(frame, event, _):
         nonlocal remaining
         if (
-            frame.f_globals["__name__"].startswith(("autoplace.runtime", "autoplace.transfer"))
+            frame.f_globals["__name__"].startswith(
+                ("autoplace.runtime", "autoplace.streaming", "autoplace.diagnostics", "autoplace.transfer")
+            )
             and frame.f_code.co_name[0] != "<"
         ):
             remaining -= 1
@@ -123,7 +125,9 @@ def test_ten_thousand_calls_do_not_grow_memory(rig):
         ours = [
             each
             for each in gc.get_objects()
-            if str(type(each).__module__).startswith(("autoplace.runtime", "autoplace.transfer"))
+            if str(type(each).__module__).startswith(
+                ("autoplace.runtime", "autoplace.streaming", "autoplace.diagnostics", "autoplace.transfer")
+            )
         ]
         return len(ours), sum(type(each) is torch.Tensor for each in gc.get_objects()), rig.used(rig.b)
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import autoplace
 from tests.rig import gradients, same
-from tests.runtime.streaming.support import WIDTH, Block, Stack, host_names, no_races, step, twins
+from tests.streaming.support import WIDTH, Block, Stack, host_names, no_races, step, twins
 
 
 class Writes(Block):

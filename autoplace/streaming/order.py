@@ -1,6 +1,6 @@
 """Decides when each block's weights are uploaded to one device, and when they leave it.
 
-A *pass* is one outermost call, or one backward. The schedule remembers which block followed which in the last pass, and
+A *pass* is one outermost call, or one backward. The order remembers which block followed which in the last pass, and
 starts that block's upload while the one before it computes. A wrong guess costs only time: an upload is used only if
 its host tensors are still the ones that are wanted, and unwritten.
 """
@@ -16,12 +16,12 @@ import torch
 
 from autoplace import stored, transfer
 from autoplace._torch import autograd_api, tensor_api
+from autoplace.diagnostics import trace
+from autoplace.diagnostics.trace_table import Clues, Copy
 from autoplace.hardware.devices import CPU
-from autoplace.runtime.diagnostics import trace
-from autoplace.runtime.diagnostics.trace_table import Clues, Copy
-from autoplace.runtime.streaming.callers import Callers
+from autoplace.streaming.callers import Callers
 from autoplace.structure.containers import tensors_in
-from autoplace.transfer.uploads import Upload, Uploader
+from autoplace.transfer.uploads import Uploader
 
 Sources = Callable[[], list[torch.Tensor]]
 _BACKWARD = "(backward)"
@@ -32,7 +32,7 @@ def view_key(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-class Turn(NamedTuple):
+class Position(NamedTuple):
     """One step in the order of a pass."""
 
     block: int | str  # a block's number, or the name of what began a pass
@@ -45,16 +45,33 @@ class Visit:
     def __init__(self, block: int, sources: list[torch.Tensor], device: torch.device) -> None:
         # These aliases keep their memory when a weight is given other data, and share its version counter.
         self.block, self.sources = block, [source.detach() for source in sources]
-        self.upload = Upload([source.data for source in self.sources], device)
+        self.copies = [torch.empty_like(source.data, device=device) for source in self.sources]
+        self.stream: Any = None  # the compute stream that they were uploaded for, if the device has streams
+        self._arrival: Any = None
+        self._is_awaited = True
         self.positions = {view_key(source): index for index, source in enumerate(sources)}
-        self._by_memory = {tensor_api.memory_of(copy): index for index, copy in enumerate(self.upload.copies)}
+        self._by_memory = {tensor_api.memory_of(copy): index for index, copy in enumerate(self.copies)}
         self.identity: object = None  # of the sources, once all their copies are under way
         self.lent: list[torch.UntypedStorage] = []  # held by a graph, but freed when the visit ends
         weakref.finalize(self, _free, self.lent).atexit = False
 
+    def upload(self, uploader: Uploader) -> None:
+        self.stream, self._uploader, self._is_awaited = uploader.compute_stream(), uploader, False
+        self._arrival = uploader.start(self.copies, [source.data for source in self.sources], [self.stream])
+
+    def await_arrival(self) -> None:
+        """Compute waits, and the host goes on. Ctrl-C may have lost the event, and then it waits for all uploads."""
+        if self._is_awaited or self.stream is None:
+            return
+        if self._arrival is None:
+            self.stream.wait_stream(self._uploader.stream)
+        else:
+            self.stream.wait_event(self._arrival)
+        self._is_awaited = True
+
     def copy_of(self, source: torch.Tensor) -> torch.Tensor:
         """The device's copy of one of the host tensors."""
-        return self.upload.copies[self.positions[view_key(source)]]
+        return self.copies[self.positions[view_key(source)]]
 
     def index_of(self, tensor: torch.Tensor) -> int | None:
         """The position of the copy that this tensor is a view of, if there is one."""
@@ -72,7 +89,7 @@ class _Token:
 
 
 @stored.builds("schedule")
-class Schedule:
+class BlockOrder:
     """The order of one device's blocks, and their uploads.
 
     It holds at most two visits: the block in use, and the one that followed it last time. None outlasts its call and
@@ -82,8 +99,8 @@ class Schedule:
     def __init__(self, device: torch.device) -> None:
         self.device, self.uploader = device, Uploader(device)
         self._blocks: dict[int, tuple[weakref.WeakMethod[Sources], str]] = {}
-        self._after: dict[Turn, Turn | None] = {}
-        self._latest: Turn | None = None
+        self._after: dict[Position, Position | None] = {}
+        self._latest: Position | None = None
         self._current: Visit | None = None
         self._ahead: Visit | None = None
         self._passes = 0
@@ -106,7 +123,7 @@ class Schedule:
         with self.lock:
             self._end_pass()
             if entry is not None:
-                self._advance(Turn(entry, False))
+                self._advance(Position(entry, False))
                 self._prefetch()
 
     def end_call(self, result: object) -> None:
@@ -128,7 +145,7 @@ class Schedule:
             backward = autograd_api.backward_pass() != -1
             if backward:
                 self._begin_backward(prefetch=False)
-            self._advance(Turn(block, backward))
+            self._advance(Position(block, backward))
             self.callers.progress += 1
             sources = self._sources(block) if sources is None else sources
             if not self._serves(self._current, block, sources):
@@ -137,7 +154,7 @@ class Schedule:
                     self._drop_ahead()
                     self._start(block, sources)
                 assert self._ahead is not None
-                self._ahead.upload.wait()
+                self._ahead.await_arrival()
                 self._current, self._ahead = self._ahead, None
             self._prefetch()
             assert self._current is not None
@@ -158,7 +175,7 @@ class Schedule:
                 token = _Token(self._end_backward)
                 weakref.finalize(token, self._end_pass, self._passes).atexit = False
                 autograd_api.at_end_of_backward(token)
-                self._in_backward, self._latest = True, Turn(_BACKWARD, True)
+                self._in_backward, self._latest = True, Position(_BACKWARD, True)
                 if prefetch:
                     self._prefetch()
 
@@ -175,19 +192,19 @@ class Schedule:
                 self._current, self._latest, self._in_backward = None, None, False
                 self._passes += 1
 
-    def _advance(self, turn: Turn | None) -> None:
+    def _advance(self, turn: Position | None) -> None:
         """Remember that `turn` followed the latest one. None stands for the end of the pass."""
         if self._latest is not None and turn != self._latest:
             self._after[self._latest] = turn
         self._latest = turn
 
-    def _following(self, turn: Turn) -> Turn | None:
+    def _following(self, turn: Position) -> Position | None:
         """The turn that came after this one last time. Until a call has shown that, the model's lists say."""
         if turn in self._after:
             return self._after[turn]
         numbers = sorted(self._blocks, reverse=turn.backward)
         later = numbers[numbers.index(turn.block) + 1 :] if isinstance(turn.block, int) else numbers
-        return Turn(later[0], turn.backward) if later else None
+        return Position(later[0], turn.backward) if later else None
 
     def _prefetch(self) -> None:
         """Start the upload of the block that is expected next, if none is under way and there is room."""
@@ -205,7 +222,7 @@ class Schedule:
     def _drop_ahead(self) -> None:
         """Give up the upload that was started early. Its memory may be freed only after it has arrived."""
         if self._ahead is not None:
-            self._ahead.upload.wait()
+            self._ahead.await_arrival()
             self._ahead = None
 
     def _sources(self, block: int) -> list[torch.Tensor]:
@@ -216,12 +233,12 @@ class Schedule:
         """Whether a visit holds these very tensors, unwritten, and was uploaded for the present stream."""
         if visit is None or visit.block != block:
             return False
-        return visit.identity == _identity(sources) and visit.upload.stream == self.uploader.compute_stream()
+        return visit.identity == _identity(sources) and visit.stream == self.uploader.compute_stream()
 
     def _start(self, block: int, sources: list[torch.Tensor]) -> None:
         """Begin to upload a block. It becomes the visit that is ahead."""
         self._ahead = Visit(block, sources, self.device)
-        self.uploader.start(self._ahead.upload, [source.data for source in self._ahead.sources])
+        self._ahead.upload(self.uploader)
         self._ahead.identity = _identity(sources)
         if trace.active:
             nbytes = sum(source.nbytes for source in sources)

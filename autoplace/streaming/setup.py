@@ -4,31 +4,27 @@ import contextlib
 import functools
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoplace import transfer
 from autoplace._torch import module_api
 from autoplace.interop.quantised import awaits_4bit_packing, hides_weight
-from autoplace.runtime.calls import hooks
-from autoplace.runtime.modules.scan import ModuleScan
-from autoplace.runtime.modules.state import ModuleState, state_of
-from autoplace.runtime.options import Options
-from autoplace.runtime.streaming.block import Block, own_modules
-from autoplace.runtime.streaming.schedule import Schedule
-from autoplace.runtime.streaming.selection import Streamed
-from autoplace.transfer.pinned import pin_in_place
+from autoplace.streaming.block import Block
+from autoplace.streaming.order import BlockOrder
+from autoplace.streaming.selection import Streamed
+from autoplace.streaming.slabs import pin_in_place
 
 
-def make_blocks(chosen: list[Streamed], options: Options) -> None:
-    """Give each chosen module its `Block`. The blocks of one device share a schedule."""
-    schedules = {device: Schedule(device) for device in {each.device for each in chosen}}
+def make_blocks(chosen: list[Streamed]) -> list[Block]:
+    """A `Block` for each chosen module. Those of one device share an order."""
+    orders = {device: BlockOrder(device) for device in {each.device for each in chosen}}
+    blocks = []
     for number, each in enumerate(chosen):
         for layer in filter(hides_weight, each.module.modules()):
             module_api.apply_to_own(layer, functools.partial(_packed, each.device))
-        block = Block(each.module, schedules[each.device], number, each.path)
-        block.streamed.update(map(id, each.weights))
-        state = state_of(each.module) or hooks.install(ModuleState(each.module, options, each.path))
-        state.adopt(ModuleScan(block=block), options, each.path)
+        blocks.append(Block(each.module, orders[each.device], number, each.path))
+        blocks[-1].streamed.update(map(id, each.weights))
+    return blocks
 
 
 def _packed(device: torch.device, weight: Tensor) -> Tensor:
@@ -43,17 +39,11 @@ def _packed(device: torch.device, weight: Tensor) -> Tensor:
     return weight.to(rests_on)
 
 
-def blocks_of(model: nn.Module) -> list[Block]:
-    """The model's streamed blocks, each once."""
-    states = filter(None, map(state_of, own_modules(model)))
-    return list(dict.fromkeys(state.scan.block for state in states if state.scan.block))
-
-
 def pin(blocks: list[Block], share: float) -> None:
     """Move the blocks' weights into pinned memory, up to this share of RAM, so that uploads overlap with compute."""
     for block in blocks:
         block.settle()
-    overlapping = [block for block in blocks if block.schedule.uploader.overlaps]
+    overlapping = [block for block in blocks if block.order.uploader.overlaps]
     with transfer.outside_the_model():
         largest = max((sum(source.nbytes for source in block.sources()) for block in overlapping), default=0)
         pin_in_place([tensor for block in overlapping for tensor in block.tensors()], share, largest)

@@ -16,8 +16,8 @@ from torch import Tensor
 from autoplace import transfer
 from autoplace._torch import autograd_api, checkpoint_api, tensor_api
 from autoplace.interop.quantised import with_tensors
-from autoplace.runtime.streaming.schedule import Visit, view_key
-from autoplace.runtime.streaming.twins import Twins, twin_of
+from autoplace.streaming.order import Visit, view_key
+from autoplace.streaming.twins import Twins, twin_of
 
 Refetch = Callable[[list[Tensor]], Visit]  # uploads these host tensors, unless they are on the device
 Saved = Callable[[], Tensor]
@@ -67,7 +67,7 @@ class Saver:
         """A view of a weight, on the device again."""
         if self._running() is None and tensor_api.known_version(self._sources[index]) != version:
             raise RuntimeError(f"{_MODIFIED}: a streamed weight of shape {list(self._sources[index].shape)}.")
-        return self._fetch().upload.copies[index].as_strided(*geometry)
+        return self._fetch().copies[index].as_strided(*geometry)
 
     def _weight(self, host: Tensor, twin: int, device: torch.device, as_view: Saved | None) -> Tensor:
         """A weight that the graph saved whole, on the device again.
@@ -119,7 +119,7 @@ def lend(visit: Visit, positions: list[int], result: Tensor, refetch: Refetch) -
 
     This is for layers that hand their weight to backward in a plain attribute, where no hook sees it.
     """
-    lent, sources = [(index, visit.upload.copies[index]) for index in positions], visit.sources
+    lent, sources = [(index, visit.copies[index]) for index in positions], visit.sources
     visit.lent += [copy.untyped_storage() for _, copy in lent]
 
     def refill(gradients: object) -> None:
@@ -127,7 +127,7 @@ def lend(visit: Visit, positions: list[int], result: Tensor, refetch: Refetch) -
         for index, copy in lent:
             if copy.untyped_storage().nbytes() < copy.nbytes:
                 copy.untyped_storage().resize_(copy.nbytes)
-                copy.data.copy_(again.upload.copies[index])
+                copy.data.copy_(again.copies[index])
                 again.lent.append(copy.untyped_storage())
 
     assert result.grad_fn is not None

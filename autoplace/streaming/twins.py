@@ -18,7 +18,7 @@ from autoplace import transfer
 from autoplace._torch import tensor_api
 from autoplace._torch.tensor_api import PLAIN
 from autoplace.interop.quantised import with_tensors
-from autoplace.runtime.streaming.schedule import Visit, view_key
+from autoplace.streaming.order import Visit, view_key
 
 
 class Swap(NamedTuple):
@@ -51,7 +51,7 @@ class Twins:
             self.swaps.append(Swap(store, key, host, made[id(host)]))
         self.by_id = {id(swap.twin): swap for swap in self.swaps}
         self._views = {key: view_key(swap.twin) for key, swap in self.by_id.items() if type(swap.twin) in PLAIN}
-        self._versions = list(map(tensor_api.known_version, visit.upload.copies))
+        self._versions = list(map(tensor_api.known_version, visit.copies))
         self._aliases: list[tuple[int, Tensor | None]] = []
 
     def note_bypass(self, tensor: Tensor, alias: Tensor | None) -> bool:
@@ -72,7 +72,7 @@ class Twins:
 
     def writes_to(self, index: int) -> int:
         """How far this call has raised the version of one copy."""
-        return tensor_api.known_version(self.visit.upload.copies[index]) - self._versions[index]
+        return tensor_api.known_version(self.visit.copies[index]) - self._versions[index]
 
     def keep_writes(self, get_ready: Callable[[], None]) -> None:
         """Bring what the call has written to the host. If there is anything, `get_ready` is called first."""
@@ -86,7 +86,7 @@ class Twins:
             for index in written:
                 source = self.visit.sources[index]
                 with torch.inference_mode(source.is_inference()):
-                    transfer.overwrite(source.data, self.visit.upload.copies[index])
+                    transfer.overwrite(source.data, self.visit.copies[index])
                 for _ in range(self.writes_to(index)):  # a graph that saved the weight must notice just these
                     torch.autograd.graph.increment_version(source)
             for swap in rebound:

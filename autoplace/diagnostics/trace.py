@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoplace.runtime.diagnostics import trace_table
-from autoplace.runtime.diagnostics.trace_table import Clues, Copy
+from autoplace.diagnostics import trace_table
+from autoplace.diagnostics.trace_table import Clues, Copy
 
 # Empty while nothing is traced, which is all that the rest of the runtime looks at.
 active: list[Trace] = []

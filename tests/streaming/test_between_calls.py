@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast, pipeline
 import autoplace
 from tests import tiny
 from tests.rig import CPU, same
-from tests.runtime.streaming.support import BLOCK_BYTES, Stack, check, host_names, no_races, twins
+from tests.streaming.support import BLOCK_BYTES, Stack, check, host_names, no_races, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*device map")
 

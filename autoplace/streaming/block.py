@@ -19,11 +19,12 @@ from torch import Tensor, nn
 
 from autoplace import stored, transfer
 from autoplace._torch import autograd_api, checkpoint_api, module_api, tensor_api
+from autoplace.diagnostics import frames
 from autoplace.interop.quantised import adapters_of, hides_weight, with_tensors
-from autoplace.runtime.diagnostics import frames
-from autoplace.runtime.streaming import backward
-from autoplace.runtime.streaming.schedule import Schedule, Visit, view_key
-from autoplace.runtime.streaming.twins import Twins, twin_of
+from autoplace.streaming import backward
+from autoplace.streaming.order import BlockOrder, Visit, view_key
+from autoplace.streaming.twins import Twins, twin_of
+from autoplace.structure.components import own_modules
 
 _NOTHING: Any = contextlib.nullcontext()
 _blocks = weakref.WeakSet["Block"]()
@@ -35,7 +36,7 @@ def streamed_to(tensor: Tensor) -> torch.device | None:
     return next((block.device for block in list(_blocks) if key in block.streamed and not block.parked), None)
 
 
-def note_bypass(tensor: Tensor, alias: Tensor | None = None) -> bool:
+def note_write(tensor: Tensor, alias: Tensor | None = None) -> bool:
     """Note that a tensor was written with no rise in its version, or may be through `alias`, which is its `.data`.
 
     True if it belongs to a streamed weight.
@@ -43,44 +44,45 @@ def note_bypass(tensor: Tensor, alias: Tensor | None = None) -> bool:
     return bool(_blocks) and any(block.note_bypass(tensor, alias) for block in list(_blocks))
 
 
-def own_modules(top: nn.Module) -> list[nn.Module]:
-    """`top.modules()`, read directly. On a block, the ordinary method would call `Block.settle`."""
-    found, pending = {}, [top]
-    while pending:
-        module = pending.pop()
-        if id(module) not in found:
-            found[id(module)] = module
-            pending += [child for _, child in reversed(module_api.children(module))]
-    return list(found.values())
-
-
 @stored.builds("block")
 class Block:
     """A module whose frozen weights stream. `number` is its place among the blocks of the model."""
 
-    def __init__(self, module: nn.Module, schedule: Schedule, number: int, path: str, parked: bool = False) -> None:
+    def __init__(self, module: nn.Module, order: BlockOrder, number: int, path: str, parked: bool = False) -> None:
         self.module: weakref.ref[Any] = weakref.ref(module)
-        self.schedule, self.device, self.number, self.path = schedule, schedule.device, number, path
+        self.order, self.device, self.number, self.path = order, order.device, number, path
         self.parked = parked  # by `.to("cpu")`
         self.streamed: set[int] = set()  # the ids of the weights
         self.bound = 0  # the calls that are running
-        self.threads: list[int] = []  # the thread of each
+        self._threads: list[int] = []  # the thread of each
         self._slots: list[tuple[weakref.ref[Any], str]] = []
         self._twins: Twins | None = None
         self._layout: object = None
         self._warned = False
-        schedule.enrol(number, self.sources, path)
+        order.enrol(number, self.sources, path)
         _blocks.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored.as_call("block", self.module(), self.schedule, self.number, self.path, self.parked)
+        return stored.as_call("block", self.module(), self.order, self.number, self.path, self.parked)
+
+    def runs_on_this_thread(self) -> bool:
+        return threading.get_ident() in self._threads
+
+    def is_needed_by(self, part: nn.Module) -> bool:
+        """Whether a part's own weights stream. While the block runs, they cannot be told from the others."""
+        with self.order.lock:
+            return bool(self.bound) or any(x is not None and x.is_cpu for x in module_api.own_weights(part))
+
+    def await_uploads(self) -> None:
+        """The host runs ahead of the device, which may still be reading the weights for the last call."""
+        self.order.uploader.finish()
 
     def settle(self) -> bool:
         """Find the weights that stream, and bring what else is on the host, such as a new adapter, to the device.
 
         False if nothing has changed.
         """
-        with self.schedule.lock:
+        with self.order.lock:
             top = self.module()
             modules = [] if top is None or self.bound or self.parked else own_modules(top)
             if not modules or self._layout == module_api.layout(modules):
@@ -115,7 +117,7 @@ class Block:
 
     def tensors(self) -> list[Tensor]:
         """As `sources`, but with every tensor that shows the same memory as another."""
-        with self.schedule.lock:
+        with self.order.lock:
             slots = self._on_host() if self._twins is None else self._twins.swaps
             return [part for slot in slots for part in _parts_of(slot[2]) if part.is_cpu]
 
@@ -139,12 +141,12 @@ class Block:
         """
         thread, entered, hooks = threading.get_ident(), False, _NOTHING
         try:
-            with self.schedule.lock:
-                is_first = thread not in self.threads
+            with self.order.lock:
+                is_first = thread not in self._threads
                 entered, self.bound = True, self.bound + 1
-                self.threads.append(thread)
+                self._threads.append(thread)
                 if self._twins is None:
-                    self._twins = Twins(self.schedule.use(self.number), self._on_host(), self._make_twin)
+                    self._twins = Twins(self.order.use(self.number), self._on_host(), self._make_twin)
                     for store, key, _, twin in self._twins.swaps:
                         store[key] = twin
                 if _needs_hooks(is_whole and is_first):
@@ -152,10 +154,10 @@ class Block:
             with hooks:
                 yield
         finally:
-            with self.schedule.lock:
+            with self.order.lock:
                 if entered:
                     self.bound -= 1
-                    self.threads.remove(thread)
+                    self._threads.remove(thread)
                 if not self.bound and self._twins is not None:
                     twins, self._twins = self._twins, None
                     for store, key, host, twin in twins.swaps:
@@ -191,8 +193,8 @@ class Block:
 
     def will_be_written(self) -> None:
         """Get ready for a write to the host's weights that no version counter shows. Uploads may be reading them."""
-        self.schedule.uploader.finish()
-        self.schedule.distrust(self.number)
+        self.await_uploads()
+        self.order.distrust(self.number)
 
     def note_bypass(self, tensor: Tensor, alias: Tensor | None) -> bool:
         """Note a write that no version counter shows. False if the tensor is not one of this block's weights."""
@@ -207,9 +209,9 @@ class Block:
         return functools.partial(self._refetch, self.module())
 
     def _refetch(self, module: nn.Module | None, sources: list[Tensor]) -> Visit:
-        visit = self.schedule.use(self.number, sources)
+        visit = self.order.use(self.number, sources)
         if autograd_api.backward_pass() == -1 and not self.bound:  # someone is inspecting the graph
-            self.schedule.end_call(None)
+            self.order.end_call(None)
         return visit
 
     def lend_to_graph(self, layer: nn.Module, result: object) -> None:

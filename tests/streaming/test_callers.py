@@ -10,9 +10,9 @@ import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from autoplace._torch import autograd_api, checkpoint_api
-from autoplace.runtime.streaming import callers
+from autoplace.streaming import callers
 from tests.rig import same
-from tests.runtime.streaming.support import BLOCK_BYTES, Stack, step, twins
+from tests.streaming.support import BLOCK_BYTES, Stack, step, twins
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from autoplace.hardware.devices import is_accelerator
 from autoplace.runtime import conversion, weights
 from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.overrides.method import Method
-from autoplace.runtime.streaming.block import own_modules
+from autoplace.structure.components import own_modules
 from autoplace.structure.device_map import destinations
 
 _DEVICE = "_autoplace_beside"
@@ -80,6 +80,22 @@ def place_network(module: nn.Module) -> bool:
             keep_beside(model, own)
             found = True
     return found
+
+
+def arrange(module: nn.Module, has_map: bool) -> None:
+    """`module` has just been attached. It may be a model, a network of adapters, or both, and either may come first.
+
+    A network that has a map of its own stays where that says.
+    """
+    if not has_map:
+        place_network(module)
+    attached.add(module)
+    keep_beside(module, [each for each in find(module) if _is_attached_without_a_map(each.modules[0])])
+
+
+def _is_attached_without_a_map(module: nn.Module) -> bool:
+    state = state_of(module)
+    return is_kept(module) or (state is not None and state.options.device_map is None)
 
 
 def is_kept(module: nn.Module) -> bool:

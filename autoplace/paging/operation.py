@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from autoplace._torch import operator_api, storage_api
+from autoplace._torch import storage_api
 from autoplace.paging.card import Card
 from autoplace.paging.ledger import Ledger
-from autoplace.paging.operators import Operator, tensors_in
+from autoplace.paging.operators import Operator, argument_tensors
 from autoplace.paging.page import OUT, Page
 
 _WORKSPACE = 3  # times its operands, is left free for a convolution
@@ -20,14 +20,14 @@ _LANDMARK_RETURNS = 2  # a tensor that comes back so often is a landmark, like a
 _TRAFFIC = 1 / 15  # the time to make a byte on a device, over the time to upload one
 
 
-class Step:
+class Operation:
     """Its methods run under the ledger's lock, while the operator's arguments are held."""
 
     __slots__ = ("_held", "_visits", "args", "cards", "is_recorded", "kwargs", "ledger", "operator", "pages", "tensors")
 
     def __init__(self, ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.ledger, self.operator, self.args, self.kwargs = ledger, operator, args, kwargs
-        self.tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
+        self.tensors = argument_tensors(args) + argument_tensors(kwargs.values()) if kwargs else argument_tensors(args)
         self.is_recorded = True  # in the schedule; a direct access is not, since it may happen only when a page is out
         self.cards: list[Card] = []
         self.pages: list[Page | None] = []
@@ -43,7 +43,7 @@ class Step:
         ledger = self.ledger
         if not ledger.is_busy:  # another thread has just turned paging off
             return
-        if ledger.dead or ledger.is_shaken:
+        if ledger.dead or ledger.needs_recount:
             ledger.settle()
         is_first_try = not self._visits
         if is_first_try:
@@ -64,7 +64,7 @@ class Step:
                 if page is not None:
                     ledger.follow_size(page)
         if operator.makes_tensors and ledger.is_busy:
-            tensors = [result] if type(result) is Tensor else tensors_in((result,))
+            tensors = [result] if type(result) is Tensor else argument_tensors((result,))
             for tensor in storage_api.dense_parts(tensors):
                 if not tensor.is_cpu:
                     made.append(ledger.adopt(storage_api.storage_of(tensor), is_new=True))
@@ -77,8 +77,8 @@ class Step:
             nbytes = sum([page.nbytes for page in results if page is not None and page not in pages])
             seconds += _TRAFFIC * nbytes / card.schedule.rates.link
             card.schedule.end(code, position, seconds, nbytes, pages + results)
-            if ledger.on_step is not None:
-                ledger.on_step(card)
+            if ledger.listener.wants_operators:
+                ledger.listener.on_operator(card.reading())
 
     def find_pages(self) -> None:
         ledger, self.pages, self.cards = self.ledger, [], []
@@ -90,7 +90,7 @@ class Step:
             page = ledger.page_of(tensor)
             self.pages.append(page)
             if page is not None and type(tensor) is not Tensor:
-                ledger.note_weight(page, tensor)
+                ledger.training.note_use(page, tensor)
             card = ledger.cards.get(tensor.get_device() if page is None else page.index)
             if card is not None and card not in self.cards:
                 self.cards.append(card)
@@ -111,10 +111,7 @@ class Step:
                 break
             if page is not None and page.returns >= _LANDMARK_RETURNS:
                 landmark = landmark or page.number
-        backward = operator_api.backward_pass_id()
-        in_backward = backward >= 0
-        if in_backward:
-            self.ledger.latest_backward = backward
+        in_backward = self.ledger.training.is_in_backward()
         code = hash((operator.code, landmark, in_backward, torch.is_grad_enabled(), len(self.pages)))
         seconds = operator.flops(self.args) / card.schedule.rates.flops if operator.count_flops else 0.0
         position, expected = card.schedule.begin(code, landmark != 0, seconds)
@@ -130,7 +127,7 @@ class Step:
         return code, position, seconds, expected
 
     def _prepare(self, card: Card, seconds: float, expected: int, is_first_try: bool) -> None:
-        card.mover.note_stream()
+        card.copier.note_stream()
         if card.until_reading < 0:
             card.measure()
         index, schedule = card.device.index, card.schedule

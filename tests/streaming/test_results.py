@@ -16,7 +16,7 @@ import autoplace
 from autoplace.structure.blocks import find_blocks
 from tests import tiny
 from tests.rig import MISMATCH, gradients, on, same
-from tests.runtime.streaming.support import WIDTH, Block, Stack, check, host_names, no_races, step, twins
+from tests.streaming.support import WIDTH, Block, Stack, check, host_names, no_races, step, twins
 from tests.zoo import ZOO, outputs_of
 
 QUICK = "AUTOPLACE_THOROUGH" not in os.environ  # each model then takes one form of checkpointing

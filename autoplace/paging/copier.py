@@ -7,8 +7,8 @@ The host never waits for a pinned page. Streams wait for each other instead:
 
 "Compute" is every stream on which the program has run an operator. Most programs have one.
 
-Ctrl-C can arrive between any two lines here. So a page is marked as out before its memory is freed, and as here only
-after its upload has been queued. Each step may be repeated, and `recover` does the rest.
+Ctrl-C can arrive between any two lines here. Each step may be repeated, and `_recover` brings the storage in line with
+the state of its page.
 """
 
 from __future__ import annotations
@@ -24,19 +24,19 @@ from autoplace._torch import operator_api, storage_api
 from autoplace.paging import mirror
 from autoplace.paging.files.file_copy import FileCopy
 from autoplace.paging.files.reader import Reader
-from autoplace.paging.host import Shelf
-from autoplace.paging.page import HERE, OUT, Copy, Page
-from autoplace.transfer.staging import Staging
+from autoplace.paging.host import HostPool
+from autoplace.paging.page import OUT, Backing, Page
+from autoplace.transfer.uploads import Uploader
 
 
-class Mover:
-    def __init__(self, device: torch.device, shelf: Shelf) -> None:
-        self.device, self.shelf = device, shelf
+class Copier:
+    def __init__(self, device: torch.device, pool: HostPool) -> None:
+        self.device, self.pool = device, pool
         self.is_moving = False  # meanwhile the guards on storages step aside
         self.uploaded = self.downloaded = 0  # bytes
         self._backend = torch.get_device_module(device.type)
-        self._up, self._down = self._backend.Stream(device), self._backend.Stream(device)
-        self._staging = Staging(self._up, self._backend)
+        self._uploader = Uploader(device)
+        self._up, self._down = self._uploader.stream, self._backend.Stream(device)
         self._read_stream = storage_api.stream_reader(device)
         self._compute: dict[object, Any] = {}
         self.note_stream()
@@ -44,7 +44,7 @@ class Mover:
 
     @functools.cached_property
     def reader(self) -> Reader:
-        return Reader(self.shelf.host, self.shelf.device_bytes)
+        return Reader(self.pool.host, self.pool.device_bytes)
 
     def note_stream(self) -> None:
         """Count the thread's current stream as compute. A new one has missed all earlier waits, so it makes them up."""
@@ -57,8 +57,7 @@ class Mover:
 
     def save(self, page: Page, storage: UntypedStorage) -> None:
         """Start the download that gives a page its copy. The page stays on the device."""
-        copy = self._move(self._download, page, storage)
-        page.copy = copy
+        page.take_copy(self._move(self._download, page, storage))
         self.downloaded += page.nbytes
 
     def cache(self, page: Page, storage: UntypedStorage, copy: FileCopy) -> None:
@@ -91,7 +90,7 @@ class Mover:
         if event is not None:
             for stream in self._compute.values():
                 stream.wait_event(event)
-            page.arrival = None
+            page.note_arrived()
 
     def await_copies(self, page: Page) -> None:
         self.await_arrival(page)
@@ -99,7 +98,7 @@ class Mover:
         if event is not None:
             for stream in self._compute.values():
                 stream.wait_event(event)
-            page.departure = None
+            page.note_departed()
 
     def before_freeing(self, page: Page) -> None:
         """The allocator hands freed memory out again at once, on the stream that allocated it, whichever that was."""
@@ -110,7 +109,7 @@ class Mover:
         for stream in streams[1:]:
             stream.wait_stream(streams[0])
 
-    def bytes_on_host(self, copy: Copy) -> Tensor:
+    def bytes_on_host(self, copy: Backing) -> Tensor:
         """A copy's bytes, once they have arrived."""
         self._down.synchronize()
         return copy.read()
@@ -157,18 +156,18 @@ class Mover:
         finally:
             self.is_moving = False
 
-    def _download(self, page: Page, storage: UntypedStorage) -> Copy:
+    def _download(self, page: Page, storage: UntypedStorage) -> Backing:
         self.await_arrival(page)
-        copy = self.shelf.allocate(page.nbytes)
+        copy = self.pool.allocate(page.nbytes)
         source = row_of(storage)
         self._follow_compute(self._down)
         copy.read().copy_(source, non_blocking=copy.is_pinned)
-        page.departure = self._down.record_event()
+        page.note_download(self._down.record_event())
         return copy
 
     def _free(self, page: Page, storage: UntypedStorage) -> None:
         self.before_freeing(page)
-        page.state = OUT
+        page.leave()
         self._empty(page, storage)
         self._mirror(page, storage)
 
@@ -176,18 +175,13 @@ class Mover:
         assert page.copy is not None, "a page leaves only with its copy"
         copy = page.copy
         source = self.reader.take(copy) if isinstance(copy, FileCopy) and copy.cached is None else None
-        is_pinned = copy.is_pinned if source is None else self.reader.is_pinned
         source = copy.read() if source is None else source
         self._empty(page, storage)
         storage.resize_(page.nbytes)
-        target = row_of(storage)
-        self._follow_compute(self._up)
-        if is_pinned or not self._staging.upload(target, source, page.nbytes):
-            target.copy_(source, non_blocking=is_pinned)
-        page.arrival = self._up.record_event()
+        arrival = self._uploader.start([row_of(storage)], [source], self._compute.values())
         if isinstance(copy, FileCopy) and copy.cached is None:
-            self.reader.uploaded(copy, page.arrival)
-        page.state = HERE
+            self.reader.uploaded(copy, arrival)
+        page.arrive(arrival)
 
     def _follow_compute(self, side: Any) -> None:
         """Make a side stream current, behind all that compute has been given."""
@@ -198,7 +192,7 @@ class Mover:
     def _empty(self, page: Page, storage: UntypedStorage) -> None:
         if page.shell is not None and not storage_api.size_of(page.shell):
             storage_api.swap_memory(storage, page.shell)
-        page.shell = None
+        page.show(None)
         if storage_api.size_of(storage):
             storage.resize_(0)
 
@@ -206,8 +200,9 @@ class Mover:
         """Point the storage at its pinned copy, so that a kernel which no guard saw is slow and right."""
         address = page.copy.address() if self._mirrors and page.copy is not None and page.copy.is_pinned else None
         if address is not None:
-            page.shell = storage_api.shell_at(address, self.device, page.nbytes)
-            storage_api.swap_memory(storage, page.shell)
+            shell = storage_api.shell_at(address, self.device, page.nbytes)
+            page.show(shell)
+            storage_api.swap_memory(storage, shell)
 
 
 def row_of(storage: UntypedStorage) -> Tensor:

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import autoplace
-from autoplace.runtime.streaming.setup import blocks_of
+from autoplace.runtime.overrides.streamed import blocks_of
 from autoplace.transfer import pinned
 from tests.rig import same
-from tests.runtime.streaming.support import BLOCK_BYTES, Stack, check, host_names, no_races, step, twins
+from tests.streaming.support import BLOCK_BYTES, Stack, check, host_names, no_races, step, twins
 
 every_form = pytest.mark.parametrize("reentrant", [None, False, True])
 
@@ -76,7 +76,7 @@ def test_a_device_that_lacks(sim, monkeypatch, lacks):
     if lacks == "streams":
         monkeypatch.delattr(torch.sim, "Stream")
     else:
-        monkeypatch.setattr(pinned, "allocate", lambda nbytes: None)
+        monkeypatch.setattr(pinned, "_allocate", lambda nbytes, is_buffer: None)
     streamed, resident = twins(Stack(), sim.devices[0])
     same(step(streamed, 0), step(resident, 0))
 
@@ -143,7 +143,7 @@ def test_ctrl_c_at_any_function_call(sim, pin):
     def interrupt(frame, event, _):
         nonlocal remaining
         name, module = frame.f_code.co_name, frame.f_globals["__name__"]
-        is_ours = module.startswith(("autoplace.runtime.streaming", "autoplace.transfer"))
+        is_ours = module.startswith(("autoplace.streaming", "autoplace.transfer"))
         if is_ours and name[0] != "<" and not frame.f_code.co_flags & 0x20 and name != "_free":
             remaining -= 1
             if remaining == 0:
@@ -178,7 +178,7 @@ def test_pinned_memory_is_not_freed_under_an_upload(sim, monkeypatch):
 
 
 def test_a_weight_that_is_too_large_to_pin_leaves_the_others_pinned(rig, monkeypatch):
-    monkeypatch.setattr(pinned, "_LARGEST_SLAB", 1024)
+    monkeypatch.setattr("autoplace.streaming.slabs.LARGEST_SLAB", 1024)
     streamed, resident = twins(Stack(2), rig.devices[0])
     assert [weight.is_pinned() for weight in streamed.blocks[0].up.parameters()] == [False, True]
     check(rig, streamed, resident, rig.devices[0])
@@ -188,7 +188,7 @@ def test_a_schedule_that_dies_in_mid_pass_waits_for_its_prefetch(sim):
     gc.collect()  # freeing a pinned slab would wait too
     model = autoplace.attach(Stack(2), 0, stream=True, pin=0)
     with sim.timeline() as line:
-        blocks_of(model)[0].schedule.begin_call("forward")  # as if Ctrl-C had stopped the call's clean-up
+        blocks_of(model)[0].order.begin_call("forward")  # as if Ctrl-C had stopped the call's clean-up
         del model
         gc.collect()
         torch.ones(4, device=0)

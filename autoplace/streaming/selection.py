@@ -8,11 +8,10 @@ from torch import nn
 
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import is_accelerator
-from autoplace.runtime.options import read_names
+from autoplace.interop.streamable import modules_of, streamable_weights
 from autoplace.structure.blocks import find_blocks, is_callable
 from autoplace.structure.components import ancestors, join
 from autoplace.structure.device_map import DeviceMap, destinations, no_such_name
-from autoplace.structure.streamable import modules_of, streamable_weights
 from autoplace.text.lists import listed
 
 
@@ -27,7 +26,7 @@ class Streamed(NamedTuple):
 
 
 def select(
-    components: Mapping[str, nn.Module], maps: Mapping[str, DeviceMap], stream: object, planned: bool = False
+    components: Mapping[str, nn.Module], maps: Mapping[str, DeviceMap], stream: bool | list[str], planned: bool = False
 ) -> list[Streamed]:
     """The modules that `stream` asks for, checked against the maps.
 
@@ -35,7 +34,7 @@ def select(
     """
     if stream is False:
         return []
-    names = None if stream is True else read_names("stream", stream)
+    names = None if stream is True else stream
     modules = modules_of(components)
     for name in names or ():
         if name not in modules:

@@ -11,7 +11,7 @@ PATIENCE = 2.0  # seconds in which no block is used
 
 
 class Callers:
-    """The threads that want to call the blocks of one schedule, in the order in which they came."""
+    """The threads that want to call the blocks of one order, in the order in which they came."""
 
     def __init__(self) -> None:
         self.progress = 0  # rises whenever a block is used

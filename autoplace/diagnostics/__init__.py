@@ -1,0 +1,1 @@
+"""What streaming and the runtime both tell the user: warnings at the user's line, and traces of copies."""

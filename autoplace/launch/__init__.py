@@ -1,1 +1,0 @@
-"""`autoplace run`. Its patches are process-wide, so nothing else imports this package."""

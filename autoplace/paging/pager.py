@@ -1,0 +1,138 @@
+"""Paging as the rest of autoplace sees it: turning it on and off, and reading what it does."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from autoplace._torch import dispatch_stack, operator_api, proofs, storage_api
+from autoplace.paging import access, guards
+from autoplace.paging.guards.patches import Patches
+from autoplace.paging.ledger import Ledger
+from autoplace.paging.mode import MODE
+from autoplace.paging.page import Page
+from autoplace.paging.readings import Listener, Reading
+
+__all__ = ["Pager", "Patches", "Reading", "may_stop_here"]
+
+
+class Pager:
+    """Pages this process's tensors from when it is made until `stop`. There is one at a time."""
+
+    current: ClassVar[Pager | None] = None
+    _abandoned: ClassVar[Ledger | None] = None
+
+    def __init__(self, limits: Mapping[int | None, int], speeds: Mapping[str, float]) -> None:
+        """`limits` are by a device's index, and None stands for the host."""
+        assert Pager.current is None, "paging is on already"
+        proofs.PAGING.require()
+        self.patches = Patches()  # whatever is added here is undone when paging stops
+        self._ledger = MODE.ledger = Ledger(limits, speeds)
+        Pager.current = self
+        try:
+            guards.install(self.patches)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def configure(self, limits: Mapping[int | None, int], speeds: Mapping[str, float]) -> None:
+        """Replace the settings that are given."""
+        self._ledger.configure(limits, speeds)
+
+    def listen(self, listener: Listener) -> None:
+        self._ledger.listener = listener
+
+    def stop(self) -> None:
+        """Bring every page back, and remove the mode and the guards.
+
+        Raises:
+            OutOfRoomError: The pages do not fit. Paging stays on.
+        """
+        with self.lock:
+            access.end_paging(self._ledger, "autoplace.disable()")
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Stop without touching a device, as a forked worker must. Pages that are out are lost."""
+        MODE.ledger = Pager.current = None
+        self._ledger.pages.clear()
+        # A worker must not free its parent's streams and pinned memory.
+        Pager._abandoned = self._ledger if self._ledger.is_busy else None
+        self.patches.close()
+
+    # What it does
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """No page moves while this is held."""
+        return self._ledger.lock
+
+    @property
+    def limits(self) -> dict[int | None, int]:
+        return self._ledger.limits
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a device has run short, so that tensors are followed as pages."""
+        return self._ledger.is_busy
+
+    @property
+    def ended_by(self) -> str | None:
+        """What the program has done that rules paging out."""
+        return self._ledger.ended_by
+
+    @property
+    def graphs_built(self) -> int:
+        """Rises whenever a weight is used with gradients on."""
+        return self._ledger.training.graphs_built
+
+    def readings(self) -> dict[int, Reading]:
+        """By index, for the devices that the program has used."""
+        with self.lock:
+            self._ledger.settle()
+            return {index: card.reading() for index, card in self._ledger.cards.items()}
+
+    def open(self, device: torch.device) -> Reading | None:
+        """Look at a device that the program may not have used yet. None if it cannot page."""
+        card = self._ledger.card(device)
+        return None if card is None else card.reading()
+
+    def pages(self) -> list[Page]:
+        """They are for reading only."""
+        return list(self._ledger.pages.values())
+
+    def page_of(self, tensor: Tensor) -> Page | None:
+        return self._ledger.pages.get(storage_api.key_of(tensor))
+
+    def is_needed_in_place(self, tensor: Tensor) -> bool:
+        """Whether a graph that awaits its backward, or another library, may point into this dense tensor's memory."""
+        page = self.page_of(tensor)
+        awaits_backward = page is not None and page.trained_after == self._ledger.training.latest_backward
+        return awaits_backward or self._ledger.is_exported(storage_api.storage_of(tensor))
+
+    def unseen(self) -> AbstractContextManager[None]:
+        """For a look at tensors that reads none of their bytes, and must not count as a use."""
+        return dispatch_stack.without(MODE)
+
+
+def may_stop_here() -> bool:
+    """For code that interrupts this thread, such as the garbage collector's. False inside an operator or a guard."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    is_inside = any(frame.f_globals.get("__name__", "").startswith(__package__) for frame, _ in frames)
+    return not is_inside and operator_api.backward_pass_id() < 0
+
+
+def _after_fork() -> None:
+    if Pager.current is not None:
+        Pager.current.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,30 @@
+"""Tells trained weights from frozen ones by how the program uses them."""
+
+import torch
+from torch import Tensor, nn
+
+from autoplace._torch import operator_api, storage_api
+from autoplace.paging.page import Page
+
+
+class Training:
+    def __init__(self) -> None:
+        self.latest_backward = -1  # the number that torch gave that pass
+        self.graphs_built = 0  # rises whenever a weight is used with gradients on
+
+    def is_in_backward(self) -> bool:
+        """Whether this thread runs a backward pass, which is then noted as the latest."""
+        number = operator_api.backward_pass_id()
+        if number >= 0:
+            self.latest_backward = number
+        return number >= 0
+
+    def note_use(self, page: Page, tensor: Tensor) -> None:
+        """An operator has been given `tensor`, which lies in the page."""
+        if not isinstance(tensor, nn.Parameter):
+            return
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self.graphs_built += 1
+            page.note_training(self.latest_backward if operator_api.backward_pass_id() < 0 else None)
+        else:
+            page.note_reading(may_be_trained=tensor.requires_grad or bool(storage_api.gradient_of(tensor)))
