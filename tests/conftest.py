@@ -58,7 +58,7 @@ def no_paging_left_on():
     """Paging is for the whole process, and a test may end with more tensors than its devices hold."""
     yield
     if session.Session.current is not None:
-        session.Session.current._pager.abandon()
+        session.Session.current._pager.switch_off()
         session.Session.current._close()
         for finalizer in auto_models._finalizers.values():
             finalizer.detach()

@@ -18,6 +18,7 @@ COMPILED_CALL = "_compiled_call_impl"
 APPLY = "_apply"
 LOAD = "_load_from_state_dict"
 REPLICATE = "_replicate_for_data_parallel"
+_BOOKKEEPING = [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
 
 Store = dict[str, Any]
 
@@ -25,6 +26,11 @@ Store = dict[str, Any]
 def stores(module: nn.Module) -> tuple[Store, ...]:
     """The dicts that hold a module's own parameters and buffers, parameters first."""
     return module.__dict__.get("_former_parameters") or module._parameters, module._buffers
+
+
+def bookkeeping(module: nn.Module) -> list[Any]:
+    """The dicts and sets in which torch keeps a module's weights, children and hooks."""
+    return [vars(module)[name] for name in _BOOKKEEPING if name in vars(module)]
 
 
 def own_weights(module: nn.Module) -> list[Any]:

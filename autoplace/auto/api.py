@@ -54,7 +54,9 @@ def attach(
     runtime.check_options(components, options, extra_methods)
     if isinstance(device_map, str) and device_map == "auto":
         if stream is not False:
-            raise PlacementError("'auto' pages, and needs no streaming. Leave stream out, or give a map with it.")
+            raise PlacementError(
+                "stream= cannot go with 'auto', which uses paging instead. Leave stream out, or give a map with it."
+            )
         device_map = None if accelerators() else CPU
         if device_map is None:
             models.arrive(components)

@@ -141,7 +141,6 @@ class Splitter:
         except PlacementError as error:
             say(f"{type(module).__name__} stays on {home}, because it could not be split: {error}")
             return True
-        adapters.attached.add(module)
         adapters.keep_beside(module, adapters.find(module))
         torch.clear_autocast_cache()  # it holds casts of the weights, where they were
         self.homes.update(dict.fromkeys(set(device_map.values()) - {home}, home))

@@ -71,7 +71,7 @@ def parse_amount(amount: object, device: torch.device) -> int:
     if nbytes is None or nbytes >= _LARGEST:
         raise PlacementError(
             f"{amount!r} is not an amount of memory for {device}. "
-            "Give bytes, or text such as '32GiB', '31.5 GB' or '90%'."
+            "Give bytes, or text such as '32GiB', '31.5 GB' or '90%'. To name a card, write '0=32GiB'."
         )
     return nbytes
 

@@ -1,7 +1,7 @@
 """Paging: a device's storages rest on the host while there is no room for them, and return before they are used.
 
-Every tensor stays on the device that the program asked for. Only its bytes leave. Code outside this folder uses the
-`Pager` of `pager.py`, and so does `report/`. Inside, each class answers one question:
+Every tensor stays on the device that the program asked for. Only its bytes leave. Code outside this folder uses what
+`pager.py` exports, and so does `report/`. Only `autoplace check` looks deeper. Inside, each class answers one question:
 
 - `Page`: where are this storage's bytes?
 - `Ledger`: which page is this tensor in? It is for the whole process, and has the one lock.

@@ -39,7 +39,7 @@ class Pager:
         try:
             guards.install(self.patches)
         except BaseException:
-            self.abandon()
+            self.switch_off()
             raise
 
     def configure(self, limits: Mapping[int | None, int], speeds: Mapping[str, float]) -> None:
@@ -57,10 +57,10 @@ class Pager:
         """
         with self.lock:
             access.end_paging(self._ledger, "autoplace.disable()")
-            self.abandon()
+            self.switch_off()
 
-    def abandon(self) -> None:
-        """Stop without touching a device, as a forked worker must. Pages that are out are lost."""
+    def switch_off(self) -> None:
+        """Remove the mode and the guards, without touching a device. Only a forked worker may have pages out."""
         MODE.ledger = Pager.current = None
         self._ledger.pages.clear()
         # A worker must not free its parent's streams and pinned memory.
@@ -85,7 +85,7 @@ class Pager:
 
     @property
     def ended_by(self) -> str | None:
-        """What the program has done that rules paging out."""
+        """What the program has done that rules paging out. The pager is then still on, but moves nothing."""
         return self._ledger.ended_by
 
     @property
@@ -131,7 +131,7 @@ def may_stop_here() -> bool:
 
 def _after_fork() -> None:
     if Pager.current is not None:
-        Pager.current.abandon()
+        Pager.current.switch_off()
 
 
 if hasattr(os, "register_at_fork"):

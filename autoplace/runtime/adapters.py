@@ -1,7 +1,6 @@
 """Adapters that live in a network of their own and take over a layer's `forward`. Each stays beside its layer."""
 
 import types
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +8,13 @@ from torch import nn
 
 from autoplace._torch import module_api
 from autoplace.hardware.devices import is_accelerator
-from autoplace.runtime import conversion, weights
-from autoplace.runtime.modules.state import state_of
+from autoplace.runtime import conversion, optimizer_state, weights
+from autoplace.runtime.modules.state import attached_models, state_of
 from autoplace.runtime.overrides.method import Method
 from autoplace.structure.components import own_modules
 from autoplace.structure.device_map import destinations
 
 _DEVICE = "_autoplace_beside"
-
-attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models whose layers a network may have taken over
 
 
 class Adapter(NamedTuple):
@@ -68,6 +65,7 @@ def keep_beside(model: nn.Module, adapters: list[Adapter]) -> None:
             vars(modules[0])[_DEVICE] = device
             if not isinstance(vars(modules[0]).get(module_api.APPLY), StaysBeside):
                 StaysBeside.install(modules[0], module_api.APPLY)
+            optimizer_state.FOLLOWS_WEIGHTS.add_user(modules[0])  # its optimizer may have stepped before it moved
             moves.append((_without_the_model(modules), {"": device}))
     weights.place(moves)
 
@@ -75,7 +73,7 @@ def keep_beside(model: nn.Module, adapters: list[Adapter]) -> None:
 def place_network(module: nn.Module) -> bool:
     """If it holds adapters of an attached model, keep them beside their layers. False if it holds none."""
     members, found = set(map(id, own_modules(module))), False
-    for model in list(attached):
+    for model in attached_models():
         if id(model) not in members and (own := [each for each in find(model) if id(each.modules[0]) in members]):
             keep_beside(model, own)
             found = True
@@ -87,9 +85,11 @@ def arrange(module: nn.Module, has_map: bool) -> None:
 
     A network that has a map of its own stays where that says.
     """
-    if not has_map:
+    if has_map:
+        for part in own_modules(module):
+            _unmark(part)
+    else:
         place_network(module)
-    attached.add(module)
     keep_beside(module, [each for each in find(module) if _is_attached_without_a_map(each.modules[0])])
 
 
@@ -104,10 +104,16 @@ def is_kept(module: nn.Module) -> bool:
 
 def let_go(model: nn.Module) -> None:
     """For a model or for a network."""
-    attached.discard(model)
     for module in (*own_modules(model), *(adapter.modules[0] for adapter in find(model))):
-        if vars(module).pop(_DEVICE, None) is not None:
+        if _unmark(module):
             Method.uninstall_all(module)
+
+
+def _unmark(module: nn.Module) -> bool:
+    if vars(module).pop(_DEVICE, None) is None:
+        return False
+    optimizer_state.FOLLOWS_WEIGHTS.remove_user(module)
+    return True
 
 
 def _without_the_model(modules: list[nn.Module]) -> nn.Module:

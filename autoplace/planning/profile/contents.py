@@ -65,13 +65,6 @@ def are_same(left: Contents, right: Contents) -> bool:
     return list(map(id, values_in(left))) == list(map(id, values_in(right)))
 
 
-def reverted(now: dict[Any, Any], before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
-    """`now`, with each entry that differs between `before` and `after` as it was before."""
-    edited = [key for key in before | after if before.get(key, _MISSING) is not after.get(key, _MISSING)]
-    merged = now | {key: before.get(key, _MISSING) for key in edited}
-    return {key: value for key, value in merged.items() if value is not _MISSING}
-
-
 def without(now: Contents, before: Contents, is_unwanted: Callable[[object], bool]) -> Contents:
     """`now` without the new values that are unwanted. What they took the place of comes back."""
     old = set(map(id, values_in(before)))

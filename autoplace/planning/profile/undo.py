@@ -1,5 +1,6 @@
 """Puts back what a run on fake tensors changed: in the modules, in the objects that they hold, and in caches."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -22,6 +23,7 @@ _MOST_DEPTH = 5
 _HOUSEKEEPERS = frozenset({"tqdm", "ipykernel", "IPython", "autoplace"})
 
 IsFake = Callable[[object], bool]
+_Assignments = dict[int, dict[str, object]]  # by a module's id
 
 
 @contextlib.contextmanager
@@ -33,23 +35,22 @@ def undone_afterwards(
 ) -> Iterator[list[nn.Module]]:
     """Yields the modules, once `prepare` has replaced whichever of their attributes, weights and hooks it likes.
 
-    Python does not say which thread wrote to an attribute. So if the program has other threads, only what `prepare` did
-    is undone, and what holds a fake tensor. A plain counter that the run raised then stays raised.
+    Python does not say which thread wrote to a container or to a plain object. So if the program has other threads,
+    only the modules are put back whole. Whatever else they hold loses its fake tensors, and a plain count in it stays.
     """
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    own, shared, prepared = _Snapshot(), _Snapshot(), _Snapshot()
+    own, shared = _Snapshot(), _Snapshot()
     # These may be too long for a snapshot, and TorchScript's are not dicts.
     weights = [(store, dict(store.items())) for module in modules for store in module_api.stores(module)]
     own.add([vars(module) for module in modules], _MOST_DEPTH)
     shared.add(_namespaces(modules), depth=2, seen=own.holders)
     classes = {kind: dict(vars(kind)) for kind in _classes(modules)}
     is_alone = not others_may_write()
+    theirs: _Assignments = collections.defaultdict(dict)
     try:
-        try:
+        with contextlib.nullcontext() if is_alone else _noting_other_threads(theirs):
             prepare(modules)
-        finally:
-            prepared.add([] if is_alone else list(own.holders.values()), depth=1)
-        yield modules
+            yield modules
     finally:
         for store, before in weights:
             for name, weight in before.items():
@@ -59,9 +60,10 @@ def undone_afterwards(
             own.restore(lambda held: True)
             shared.restore(lambda held: any(map(holds_fake, contents.values_in(held))))
         else:
-            own.take_out(holds_fake, edits=prepared)
-            shared.take_out(holds_fake, edits=_Snapshot())
-        del own, shared, prepared
+            own.put_back(modules, theirs)
+            own.take_out(holds_fake, with_their_flags=True)
+            shared.take_out(holds_fake, with_their_flags=False)  # any thread may be adding to a file's globals
+        del own, shared
         for kind, fields in classes.items():
             for name in [name for name, value in vars(kind).items() if _holds(value, is_fake)]:
                 setattr(kind, name, fields[name]) if name in fields else delattr(kind, name)
@@ -69,6 +71,23 @@ def undone_afterwards(
             gc.collect()
         if any_fake_is_left():
             _clear_caches(is_fake)
+
+
+@contextlib.contextmanager
+def _noting_other_threads(theirs: _Assignments) -> Iterator[None]:
+    """A module is the one kind of object whose attributes are assigned through Python code, which knows its thread."""
+    assign, ours = nn.Module.__setattr__, threading.get_ident()
+
+    def noting(module: nn.Module, name: str, value: Any) -> None:
+        assign(module, name, value)
+        if threading.get_ident() != ours:
+            theirs[id(module)][name] = value
+
+    try:
+        nn.Module.__setattr__ = noting  # type: ignore[method-assign,assignment]
+        yield
+    finally:
+        nn.Module.__setattr__ = assign  # type: ignore[method-assign]
 
 
 def others_may_write() -> bool:
@@ -109,15 +128,32 @@ class _Snapshot:
             if not contents.are_same(now, before) and needs_it(now):
                 contents.write(self.holders[key], before, now)
 
-    def take_out(self, holds_fake: IsFake, edits: "_Snapshot") -> None:
-        """Undo the changes up to the later snapshot `edits`, and take out every fake. All else stays."""
+    def put_back(self, modules: list[nn.Module], theirs: _Assignments) -> None:
+        """Restore the modules' attributes and hooks, but for what other threads have assigned."""
+        for module in modules:
+            attributes, assigned = vars(module), theirs.get(id(module), {})
+            kept = {name: value for name, value in assigned.items() if name in attributes}
+            self._write(attributes, self._contents.get(id(attributes), attributes) | kept)
+            for store in module_api.bookkeeping(module):
+                if id(store) in self._contents and not assigned.keys() & store:
+                    self._write(store, self._contents[id(store)])
+
+    def take_out(self, holds_fake: IsFake, with_their_flags: bool) -> None:
+        """Take out every fake. With `with_their_flags`, a mapping or an object that had one is put back whole.
+
+        Such a holder is a cache, and beside the tensor it has a flag or a length which says that the tensor is there.
+        """
         for key, before in self._contents.items():
-            wanted = now = contents.read(self.holders[key], any_length=True)
-            if isinstance(now, dict) and key in edits._contents:
-                wanted = contents.reverted(now, before, edits._contents[key])
-            wanted = contents.without(wanted, before, holds_fake)
+            now = contents.read(self.holders[key], any_length=True)
+            wanted = contents.without(now, before, holds_fake)
             if not contents.are_same(now, wanted):
-                contents.write(self.holders[key], wanted, now)
+                self._write(self.holders[key], before if with_their_flags and isinstance(now, dict) else wanted)
+
+    @staticmethod
+    def _write(holder: Any, wanted: Contents) -> None:
+        now = contents.read(holder, any_length=True)
+        if not contents.are_same(now, wanted):
+            contents.write(holder, wanted, now)
 
 
 def _classes(modules: list[nn.Module]) -> set[type]:

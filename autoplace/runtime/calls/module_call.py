@@ -3,6 +3,9 @@
 An outermost call makes a `Call`, which holds the copies made so far, and each module call inside it makes a `Scope`.
 Whatever a call sets up, such as the current device or a streamed block, goes on `call.undo` and is taken back in
 reverse. So the next call starts clean after any exception, Ctrl-C included.
+
+A scope is *watched* if the repair mode sees its operators. The *relay* notes the calls of a forward pass that cross to
+another card, its *legs*, so that the backward pass can recompute them early.
 """
 
 import functools
@@ -152,7 +155,8 @@ class _ModuleCall:
         self, call: Call, state: ModuleState, module: nn.Module, method: str, args: Args, kwargs: Kwargs
     ) -> None:
         self._call, self._state, self._module, self._method = call, state, module, method
-        self.outer = self._scope = call.scope  # the caller's scope, and the one in which the module starts
+        self.outer = call.scope  # the caller's, which `run` puts back; `hand_back` may turn watching on in it
+        self._scope = call.scope  # from `prepare` on, the module's first; a child may change `call.scope`
         self._given, self._repairs = (args, kwargs), state.options.repair != "never"
         self._inputs: Inputs | None = None  # if any argument had to move
         self._requests = call.copies.requests

@@ -14,6 +14,8 @@ from autoplace.streaming import Block
 
 ATTRIBUTE = "_autoplace"
 
+_roots = weakref.WeakValueDictionary[int, nn.Module]()  # by id, since a module that is being loaded may not hash yet
+
 
 class Root(NamedTuple):
     """What `detach` puts back on the module that was given to `attach`."""
@@ -33,6 +35,8 @@ class ModuleState:
         self.scanned, self.scan = False, ModuleScan()
         self.trust = Trust(self.scan, options)
         self._parameter_names: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+        if root is not None:
+            _roots[id(module)] = module
 
     def adopt(self, scan: ModuleScan, options: Options, path: str) -> None:
         self.scanned, self.scan, self.options, self.path, self.trust = True, scan, options, path, Trust(scan, options)
@@ -73,3 +77,8 @@ def parameter_names(function: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 def state_of(module: object) -> ModuleState | None:
     return getattr(module, "__dict__", {}).get(ATTRIBUTE)
+
+
+def attached_models() -> list[nn.Module]:
+    """The modules that were given to `attach` and are still attached, with their copies and those that were loaded."""
+    return [module for module in list(_roots.values()) if (state := state_of(module)) and state.root]

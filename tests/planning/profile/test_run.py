@@ -28,7 +28,7 @@ from tests.rig import needs_torchscript, on, same
 
 @pytest.fixture(params=[False, True], ids=["alone", "among threads"])
 def company(request, monkeypatch):
-    """Among other threads, the planner undoes only its own changes and what holds a fake tensor."""
+    """Among other threads, the planner puts back the modules, and whatever else holds a fake tensor."""
     monkeypatch.setattr(undo, "others_may_write", lambda: request.param)
     return request.param
 
@@ -83,7 +83,6 @@ def test_the_model_its_inputs_and_random_state_stay_as_they_were(company, option
     before = state_of(model, x, generator.get_state())
     with pytest.raises(raised) if raised else contextlib.nullcontext():
         autoplace.plan(model, ROOMY, example=(x, generator), train=True, **options)
-    model.calls -= company  # among threads, a plain counter stays raised
     assert state_of(model, x, generator.get_state()) == before
     assert type(torch.ones(2**21) + 1) is torch.Tensor
 
@@ -282,7 +281,36 @@ def test_what_another_thread_writes_meanwhile_is_kept():
     assert model.log == ["first", *[torch.Size([8]), 0] * 2] and (model.flag, model.added) == (True, True)
     assert (model.counts["theirs"], model.stats.theirs, model.stats.table["rows"].count("theirs")) == (2, 2, 2)
     assert not model._forward_pre_hooks and "_apply" not in vars(model) and type(model.weight) is nn.Parameter
-    assert model.calls == 2  # the stated cost: among threads, a plain counter is not put back
+    assert model.calls == 0
+    assert model.counts["ours"] == 4  # the stated cost: nothing says which thread wrote to a dict
+
+
+class Lazy(nn.Linear):
+    """Its first call fills caches, sets the flags which say so, and changes its child."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.child, self.is_ready = nn.Dropout(0.0), False
+        self.cache, self.table = types.SimpleNamespace(length=0, norm=None), {"length": 0}
+
+    def forward(self, x):
+        if not self.is_ready:
+            norm, self.is_ready = self.weight.detach().norm(dim=1), True
+            self.norm = lambda: norm
+            self.child.eval().register_forward_hook(lambda module, args, output: output * 2)
+        if not self.cache.length:
+            self.cache.length, self.cache.norm = 8, self.norm() + 1
+        if not self.table["length"]:
+            self.table.update(length=8, norm=self.norm() + 2)
+        return self.child(super().forward(x) * self.norm() * self.cache.norm * self.table["norm"])
+
+
+def test_a_cache_goes_with_the_flag_that_guards_it(company):
+    model, x = Lazy(), torch.ones(8)
+    twin = copy.deepcopy(model)
+    autoplace.plan(model, ROOMY, example=x)
+    assert model.child.training and nn.Module.__setattr__.__name__ == "__setattr__"
+    assert torch.equal(model(x), twin(x))
 
 
 def test_without_other_threads_plain_values_are_put_back_too():
