@@ -7,6 +7,7 @@ memory that another program has taken.
 from __future__ import annotations
 
 import gc
+import math
 import random
 import re
 import time
@@ -110,6 +111,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         cards = operation.cards or list(ledger.cards.values())
         asked = messages.bytes_asked_for(complaint)
         for card in cards:
+            ledger.promote(card, born_by=math.inf)
             card.note_setback()
             if card.room >= asked:  # there is room in sum, so it is in pieces
                 card.is_fragmented = True
@@ -117,6 +119,11 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
                     card.lower_budget()
     if not was_busy:
         yield
+    for card in cards if asked else ():
+        with ledger.lock:
+            has_helped = card.room >= 0 and card.clear_a_piece(asked, ledger.holds.keys())
+        if has_helped:
+            yield
     yield from _evict_more(operation, cards, asked)
     for loosen in (ledger.find_pages, ledger.holds.finish_collectives):
         with ledger.lock:

@@ -34,7 +34,7 @@ class Capacity:
         share = self._share()
         if share != self._own_share:
             self._scripts_share, self._own_share = share, None
-        reachable = free + torch.accelerator.memory_reserved(self.device.index)
+        reachable = free + self.reserved()
         limits = [reachable - self._margin * self._total, self._scripts_share * self._total, self.limit]
         self.nbytes = max(int(min(each for each in limits if each is not None)), 0)
 
@@ -51,6 +51,9 @@ class Capacity:
 
     def empty_cache(self) -> None:
         torch.accelerator.empty_cache()
+
+    def reserved(self) -> int:
+        return int(torch.accelerator.memory_reserved(self.device.index))
 
     def close(self) -> None:
         if self._share() == self._own_share:

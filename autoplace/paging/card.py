@@ -18,16 +18,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 
-from autoplace.hardware import host_memory
+from autoplace._torch import storage_api
+from autoplace.paging import segments
+from autoplace.paging.arrivals import Arrivals, Place
 from autoplace.paging.capacity import Capacity
 from autoplace.paging.copier import Copier
 from autoplace.paging.files.file_copy import FileCopy
-from autoplace.paging.files.finder import Finder, forget_source, source_of
+from autoplace.paging.files.resting import Resting
 from autoplace.paging.host import Host, HostIsFull, HostPool
-from autoplace.paging.page import HERE, OUT, TRAINED, Page
+from autoplace.paging.nursery import Nursery
+from autoplace.paging.page import HERE, OUT, Page
 from autoplace.paging.readings import Reading
 from autoplace.paging.schedule.costs import rates_of
 from autoplace.paging.schedule.schedule import Schedule
+from autoplace.text.progress import Progress
 
 _FIRST_SHARE = 0.97  # of the capacity, as the budget
 _LOWEST_SHARE = 0.7
@@ -37,6 +41,7 @@ _LEAD = 0.1  # of the budget: how much is copied out before its room is needed
 _READINGS = 64  # the allocator is asked this often while a budget's worth is allocated
 _PAGE_DISCOUNT = 8  # and so many times less often for pages, whose bytes are known
 _PAGES = 8192  # a storage below this part of the capacity is not worth moving
+_FOLLOWING = 64
 _SMALLEST_PAGE, _ALWAYS_A_PAGE = 512, 1 << 20
 
 Held = Collection[int]  # the keys of the pages that must stay
@@ -44,13 +49,14 @@ Held = Collection[int]  # the keys of the pages that must stay
 
 class Card:
     def __init__(
-        self, device: torch.device, limit: int | None, host: Host, files: Finder, speeds: Mapping[str, float]
+        self, device: torch.device, limit: int | None, host: Host, resting: Resting, speeds: Mapping[str, float]
     ) -> None:
         self.device = device
         self.capacity = Capacity(device, limit)
         self.pages: dict[int, Page] = {}  # by number
         self._by_size: dict[int, dict[Page, None]] = {}
         self.nbytes = self.resident = 0  # of all its pages, and of those that are on the device
+        self.nursery = Nursery()
         self.other = 0  # bytes of all else, when last measured
         self.budget = self.until_reading = 0
         self.smallest = 0  # the bytes from which a storage is a page
@@ -60,7 +66,9 @@ class Card:
         self.is_fragmented = False
         self._next_prefetch = 0  # a position of the schedule
         self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
-        self._share, self._host, self._files, self._speeds = _FIRST_SHARE, host, files, speeds
+        self._share, self._host, self._resting, self._speeds = _FIRST_SHARE, host, resting, speeds
+        self.arrivals = Arrivals()
+        self._first_reads: Progress | None = None
         self.is_started = False
         self.measure()
 
@@ -69,6 +77,7 @@ class Card:
         torch.accelerator.synchronize(self.device.index)
         if not self.is_started:
             self.copier = Copier(self.device, HostPool(self._host, self.capacity.nbytes))
+            self._resting.copiers[self.device.index] = self.copier
             self.schedule = Schedule(self.pages, rates_of(self.device, self._speeds, self.capacity.nbytes))
             self.is_started = True
         self.capacity.read()
@@ -80,16 +89,19 @@ class Card:
             self.copier.close()
         for page in self.pages.values():
             page.release_copy()
+            page.forget_casts()
+        if self.is_started:
+            self.return_empty_slabs(after_weights_died=True)
         self.capacity.close()
 
     # Counting
 
     @property
     def room(self) -> int:
-        return self.budget - self.resident - self.other
+        return self.budget - self.resident - self.nursery.nbytes - self.other
 
     def reading(self) -> Reading:
-        sizes = self.device, self.capacity.nbytes, self.budget, self.nbytes, max(self.other, 0)
+        sizes = self.device, self.capacity.nbytes, self.budget, self.nbytes, self.nursery.nbytes, max(self.other, 0)
         if not self.is_started:
             return Reading(*sizes)
         traffic, schedule = (self.copier.uploaded, self.copier.downloaded, self.evictions), self.schedule
@@ -100,7 +112,8 @@ class Card:
     def measure(self) -> None:
         self.budget = int(self._share * self.capacity.nbytes)
         self.smallest = min(max(self.capacity.nbytes // _PAGES, _SMALLEST_PAGE), _ALWAYS_A_PAGE)
-        self.other = self.capacity.allocated() - self.resident
+        self.nursery.fit(self.budget)
+        self.other = self.capacity.allocated() - self.resident - self.nursery.nbytes
         self.until_reading = self.budget // _READINGS
 
     def recount(self) -> None:
@@ -110,15 +123,36 @@ class Card:
         self.schedule.is_stale = True
         self.measure()
 
+    def needs_tending(self) -> bool:
+        """It may be asked without the lock."""
+        return self.room < 0 or self.until_reading < 0 or self.nursery.nbytes > self.nursery.most
+
+    def take_young(self, storage: torch.UntypedStorage) -> bool:
+        """Count a new storage that is no page. False if it is so large that it must be one. It needs no lock."""
+        nbytes = storage_api.size_of(storage)
+        if nbytes < self.smallest:
+            self.count_small(nbytes)
+        elif nbytes > self.nursery.largest:
+            return False
+        elif (key := storage_api.key_of_storage(storage)) not in self.nursery.members:
+            self.nursery.add(storage, key, nbytes, self.schedule.recording.end)
+            self.until_reading -= nbytes // _PAGE_DISCOUNT
+        return True
+
+    def count_small(self, nbytes: int) -> None:
+        self.other += nbytes
+        self.until_reading -= nbytes
+
     def add(self, page: Page, is_new: bool) -> None:
         """`is_new` says that its memory was allocated after the last measurement."""
         self.pages[page.number] = page
         self._by_size.setdefault(page.nbytes, {})[page] = None
         self.nbytes += page.nbytes
         self.resident += page.nbytes
+        was_young = self.nursery.remove(page.key)
         if is_new:
             self.until_reading -= page.nbytes // _PAGE_DISCOUNT
-        else:
+        elif not was_young:
             self.until_reading = -1
             self.other = max(self.other - page.nbytes, 0)
         if self.is_started and page.state is HERE:
@@ -142,7 +176,7 @@ class Card:
             self.resident -= page.nbytes
         if self.is_started:
             self.schedule.remove(page)
-        page.release_copy()
+        page.bury()
 
     def _unlist(self, page: Page) -> None:
         twins = self._by_size.get(page.nbytes, {})
@@ -156,6 +190,11 @@ class Card:
         self.capacity.enforce()
         self.recount()
 
+    def gather_free_memory(self) -> None:
+        """Trade the allocator's free segments for a few large ones."""
+        self.capacity.empty_cache()
+        segments.reserve(self.device, self.budget - self.capacity.reserved())
+
     def lower_budget(self) -> None:
         self.is_fragmented = True
         self._share = max(self._share - _SHARE_STEP, _LOWEST_SHARE)
@@ -165,10 +204,12 @@ class Card:
 
     def fetch(self, page: Page) -> None:
         storage = page()
-        if storage is not None and page.state is OUT:
+        if storage is None:  # it has died since the pages were last settled, and must not be offered again
+            self.schedule.forget(page)
+        elif page.state is OUT:
             self.copier.fetch(page, storage)
             self.resident += page.nbytes
-            self.schedule.fetched(page)
+            self.schedule.fetched(page, self.nbytes)
             if isinstance(page.copy, FileCopy) and page.copy.cached is None:
                 self._after_reading(page, storage, page.copy)
 
@@ -238,6 +279,23 @@ class Card:
             raise HostIsFull
         return host_was_full or before > self.resident
 
+    def clear_a_piece(self, nbytes: int, held: Held) -> bool:
+        """Evict the pages that keep the allocator from having `nbytes` in one piece. False if none could be named."""
+        here = [(page(), page) for page in self.pages.values() if page.state is HERE and page.key not in held]
+        movable = {storage_api.address_of(storage): page for storage, page in here if storage is not None}
+        in_the_way = segments.pages_in_the_way(self.device, nbytes, movable)
+        with contextlib.suppress(HostIsFull):
+            for page in in_the_way:
+                self.evict(page)
+        return bool(in_the_way)
+
+    def fetch_now(self, page: Page, held: Held) -> None:
+        """An operator needs it. Room for it has not been made yet."""
+        if self.room < page.nbytes and (twin := self._twin_for(page, held)) is not None:
+            self.evict(twin)
+        self.make_room(page.nbytes, held)
+        self.fetch(page)
+
     def look_ahead(self, expected: int, seconds: float, held: Callable[[], Held]) -> None:
         """Start the copies that should run beside an operator which takes `seconds` and makes `expected` bytes."""
         try:
@@ -259,13 +317,9 @@ class Card:
             self._next_prefetch = self.schedule.recording.end + _PAUSE
 
     def _room_without_delay(self, wanted: Page, expected: int, held: Held) -> bool:
-        if self.is_fragmented and self.room < wanted.nbytes + expected:
-            twin = self.schedule.last_needed(self._by_size.get(wanted.nbytes, ()), held)
-            if twin is not None:
-                is_worth_it = self.schedule.is_needed_after(twin, wanted)
-                if is_worth_it:
-                    self.evict(twin)
-                return is_worth_it
+        if self.room < wanted.nbytes + expected and (twin := self._twin_for(wanted, held)) is not None:
+            self.evict(twin)
+            return True
         while self.room < wanted.nbytes + expected:
             page = self.schedule.victim(held, in_favour_of=wanted)
             if page is None:
@@ -273,57 +327,57 @@ class Card:
             self.evict(page)
         return True
 
+    def _twin_for(self, wanted: Page, held: Held) -> Page | None:
+        """A page of the same size, whose block `wanted` can take. It has its copy, and is needed much later."""
+        if wanted.nbytes <= self.nursery.largest // 2:
+            return None
+        twins = (page for page in self._by_size.get(wanted.nbytes, ()) if page.copy is not None)
+        twin = self.schedule.last_needed(twins, held)
+        return twin if twin is not None and self.schedule.can_make_way(twin, wanted) else None
+
     def _save(self, page: Page) -> None:
         storage = page()
         if page.copy is not None or storage is None:
             return
-        if source_of(storage) is not None and page.role is not TRAINED:
-            self.rest_in_file(page, storage, self.copier.read_now(page, storage))
+        if self._resting.prefers_file(page, storage):
+            self._resting.rest_in_file(page, storage, self.copier.read_now(page, storage))
         if page.copy is None:
             self.copier.save(page, storage)
             self.schedule.saved(page)
 
-    # Pages that rest in files
-
-    def rest_in_file(self, page: Page, storage: torch.UntypedStorage, on_host: torch.Tensor) -> None:
-        """Take the file that the page came from as its copy, if that equals `on_host`, which has the page's bytes."""
-        copy = self._files.confirm(storage, host_memory.bytes_at(on_host.data_ptr(), page.nbytes))
-        if copy is not None:
-            page.take_copy(copy)
+    def rest_from_the_start(
+        self, page: Page, storage: torch.UntypedStorage, source: torch.Tensor, place: Place
+    ) -> None:
+        """Evict a page that has not been filled yet, with the bytes of `source`, which is on the host."""
+        if not (self._resting.prefers_file(page, storage) and self._resting.rest_in_file(page, storage, source)):
+            self.copier.save_from_host(page, source, pins=place is Place.PINNED)
+        self.evict(page)
 
     def _after_reading(self, page: Page, storage: torch.UntypedStorage, copy: FileCopy) -> None:
         """Read on ahead. A page that is needed again and again also stays in RAM, if there is room."""
-        upcoming = (each.copy for each in self.schedule.upcoming())
+        upcoming = (each.copy for each in self.schedule.upcoming() or self._following(page))
         self.copier.reader.read_ahead(x for x in upcoming if isinstance(x, FileCopy) and x.cached is None)
-        copy.reads += 1
-        if copy.reads > 1 and (self.copier.pool.has_room_to_spare(page.nbytes) or self._drop_idle_cache(page.nbytes)):
-            with contextlib.suppress(HostIsFull):
-                self.copier.cache(page, storage, copy)
-                self.schedule.saved(page)
+        if not copy.reads:
+            self._first_reads = self._first_reads or Progress("of weights in files have been read", self._unread())
+            self._first_reads.advance(page.nbytes)
+        if self._resting.cache_if_wanted(page, storage, copy):
+            self.schedule.saved(page)
 
-    def _drop_idle_cache(self, nbytes: int) -> bool:
-        """Give up the RAM of pages that the program no longer uses, such as an encoder's after it has done its work."""
-        for page in self.pages.values():
-            if page.state is OUT and page.due is None and isinstance(page.copy, FileCopy) and page.copy.takes_memory:
-                page.copy.release()
-                if self.copier.pool.has_room_to_spare(nbytes):
-                    return True
-        return False
+    def _following(self, page: Page) -> Iterator[Page]:
+        """Until the program has repeated, weights are taken to be used in the order in which they were loaded."""
+        numbers = range(page.number + 1, page.number + _FOLLOWING)
+        return (each for each in map(self.pages.get, numbers) if each is not None and each.state is OUT)
 
-    def leave_file(self, page: Page) -> None:
-        """Give a page that rests in a file a copy in the host's memory, or none if it is on the device."""
-        storage, copy = page(), page.copy
-        if storage is None or not isinstance(copy, FileCopy):
-            return
-        forget_source(storage)
-        if page.state is not OUT:
-            self.drop_copy(page)
-        elif copy.cached is not None:
-            page.take_copy(copy.cached)
-        else:
-            own = self.copier.pool.allocate_unpinned(page.nbytes)
-            copy.read_into(host_memory.bytes_at(own.address(), page.nbytes))
-            page.take_copy(own)
+    def _unread(self) -> int:
+        return sum(x.nbytes for x in self.pages.values() if isinstance(x.copy, FileCopy) and not x.copy.reads)
+
+    def return_empty_slabs(self, after_weights_died: bool = False) -> None:
+        """Slabs that held a deleted model will not be missed, so they go at once."""
+        pool = self.copier.pool
+        overdue = pool.overdue_slabs(self.schedule.recording.end, is_urgent=after_weights_died)
+        if overdue:
+            self.copier.finish()
+            pool.return_slabs(overdue, may_be_missed=not after_weights_died)
 
     # Last resorts
 
@@ -338,12 +392,10 @@ class Card:
 
     def _relieve_host(self) -> bool:
         """Release host memory whose bytes are in a file or on the device too. False if there was none."""
-        spare = [x for x in self.pages.values() if x.copy is not None and x.copy.takes_memory]
-        cached = [page for page in spare if isinstance(page.copy, FileCopy)][: len(spare) // 8 + 1]
-        for page in cached:
-            self.copier.await_copies(page)
-            page.copy.release()  # type: ignore[union-attr]
-        twice = [] if cached else [page for page in spare if page.state is HERE]
+        if self._resting.relieve_host():
+            return True
+        twice = [x for x in self.pages.values() if x.state is HERE and x.copy is not None and x.copy.takes_memory]
         for page in twice:
             self.drop_copy(page)
-        return bool(cached or twice)
+        self.schedule.is_stale = True
+        return bool(twice)

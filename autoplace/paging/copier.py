@@ -46,6 +46,9 @@ class Copier:
     def reader(self) -> Reader:
         return Reader(self.pool.host, self.pool.device_bytes)
 
+    def knows_stream(self) -> bool:
+        return self._read_stream(self.device.index) in self._compute
+
     def note_stream(self) -> None:
         """Count the thread's current stream as compute. A new one has missed all earlier waits, so it makes them up."""
         name = self._read_stream(self.device.index)
@@ -59,6 +62,24 @@ class Copier:
         """Start the download that gives a page its copy. The page stays on the device."""
         page.take_copy(self._move(self._download, page, storage))
         self.downloaded += page.nbytes
+
+    def save_from_host(self, page: Page, source: Tensor, pins: bool) -> None:
+        """Give a page a copy of `source`, which is contiguous and on the host."""
+        copy = self.pool.allocate(page.nbytes) if pins else self.pool.allocate_unpinned(page.nbytes)
+        if copy.is_pinned:  # copies of the page that was there before may still be under way
+            self.finish()
+        copy.read().copy_(source.detach().reshape(-1).view(torch.uint8))
+        page.take_copy(copy)
+
+    def replace_copy(self, page: Page, storage: UntypedStorage, copy: Backing) -> None:
+        """A page that is out may be showing its old copy."""
+
+        def replace(page: Page, storage: UntypedStorage) -> None:
+            if page.state is OUT:
+                self._empty(page, storage)
+            page.replace_copy(copy)
+
+        self._move(replace, page, storage)
 
     def cache(self, page: Page, storage: UntypedStorage, copy: FileCopy) -> None:
         """Start a download that spares a page the next read of its file."""
@@ -192,7 +213,7 @@ class Copier:
     def _empty(self, page: Page, storage: UntypedStorage) -> None:
         if page.shell is not None and not storage_api.size_of(page.shell):
             storage_api.swap_memory(storage, page.shell)
-        page.show(None)
+        page.note_mirrored(None)
         if storage_api.size_of(storage):
             storage.resize_(0)
 
@@ -201,7 +222,7 @@ class Copier:
         address = page.copy.address() if self._mirrors and page.copy is not None and page.copy.is_pinned else None
         if address is not None:
             shell = storage_api.shell_at(address, self.device, page.nbytes)
-            page.show(shell)
+            page.note_mirrored(shell)
             storage_api.swap_memory(storage, shell)
 
 

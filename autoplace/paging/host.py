@@ -6,6 +6,10 @@ are reused. Each device has slabs of its own, because only its own streams are o
 
 from __future__ import annotations
 
+import itertools
+import math
+import time
+
 import torch
 from torch import Tensor
 
@@ -17,7 +21,8 @@ from autoplace.transfer.pinned import LARGEST_SLAB
 _PINNED_SHARE_OF_LIMIT = 0.75
 _SPARE_SHARE_OF_RAM = 0.05
 _CACHED_SHARE_OF_LIMIT, _UNCACHED_SHARE_OF_RAM = 0.9, 0.2
-_BETWEEN_READINGS = 64 << 20
+_FRESH_FOR = 0.25  # seconds, for a reading of the free RAM, which takes longer than an operator
+FIRST_PATIENCE = 64  # operators, for which an empty slab is kept
 
 
 class HostIsFull(Exception):
@@ -30,34 +35,50 @@ class Host:
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
         self.used = self.pinned = 0
-        self._unread = 0  # how much more may be taken before the system is asked again
+        self._total = self._available = 0  # the second is what was free at the last reading, with what we used then
+        self._read_at = -math.inf
+        self._refused = (math.inf, 0)  # a slab's size, and how much was pinned when it was refused
 
     def has_room(self, nbytes: int) -> bool:
         if self.limit is not None and self.used + nbytes > self.limit:
             return False
-        if nbytes > self._unread:
-            spare = host_memory.free_bytes() - int(_SPARE_SHARE_OF_RAM * host_memory.total_bytes())
-            self._unread = min(spare, nbytes + _BETWEEN_READINGS)
-        return nbytes <= self._unread
-
-    def pin(self, nbytes: int) -> Tensor | None:
-        """A slab, if the host's limit and the budget for pinned memory both allow it."""
-        is_within_limit = self.limit is None or self.pinned + nbytes <= _PINNED_SHARE_OF_LIMIT * self.limit
-        slab = pinned.slab(nbytes) if is_within_limit and self.has_room(nbytes) else None
-        if slab is not None:
-            self.take(nbytes)
-            self.pinned += nbytes
-        return slab
+        if self._free() - nbytes < _SPARE_SHARE_OF_RAM * self._total:
+            self._read_at = -math.inf  # a refusal may end the script, so it never rests on an old reading
+        return self._free() - nbytes >= _SPARE_SHARE_OF_RAM * self._total
 
     def has_room_to_spare(self, nbytes: int) -> bool:
         """For bytes that a file holds too. The rest of the machine, and pages that have no file, come first."""
         if self.limit is not None:
             return self.used + nbytes <= _CACHED_SHARE_OF_LIMIT * self.limit and self.has_room(nbytes)
-        return host_memory.free_bytes() - nbytes > _UNCACHED_SHARE_OF_RAM * host_memory.total_bytes()
+        return self._free() - nbytes > _UNCACHED_SHARE_OF_RAM * self._total
 
-    def take(self, nbytes: int) -> None:
-        self.used += nbytes
-        self._unread -= nbytes
+    def pinnable(self) -> float:
+        """The bytes that may still be pinned."""
+        by_limit = math.inf if self.limit is None else _PINNED_SHARE_OF_LIMIT * self.limit - self.pinned
+        return min(by_limit, pinned.room_for_slabs())
+
+    def pin(self, nbytes: int) -> Tensor | None:
+        """A slab, if the host's limit and the budget for pinned memory both allow it."""
+        if nbytes >= self._refused[0] and pinned.pinned_bytes() >= self._refused[1]:
+            return None
+        if nbytes > self.pinnable():
+            self._refused = nbytes, pinned.pinned_bytes()
+            return None
+        slab = pinned.slab(nbytes) if self.has_room(nbytes) else None
+        if slab is not None:
+            self.used += nbytes
+            self.pinned += nbytes
+        return slab
+
+    def unpin(self, nbytes: int) -> None:
+        self.used -= nbytes
+        self.pinned -= nbytes
+
+    def _free(self) -> int:
+        if time.monotonic() - self._read_at > _FRESH_FOR:
+            self._total, self._available = host_memory.total_bytes(), host_memory.free_bytes() + self.used
+            self._read_at = time.monotonic()
+        return self._available - self.used
 
 
 class HostCopy:
@@ -80,29 +101,36 @@ class HostCopy:
         if self._extent is None:
             self._pool.host.used -= len(self._row)
         else:
-            self._pool.free.give(self._extent)
+            self._pool.give_back(self._extent)
 
 
 class HostPool:
-    """One device's share of the host."""
+    """One device's share of the host.
+
+    An empty slab goes back to the system after some operators. A step's activations empty their slabs and fill them
+    again, so each time that a slab is missed, the pool learns to wait longer.
+    """
 
     def __init__(self, host: Host, device_bytes: int) -> None:
         self.host, self.device_bytes = host, device_bytes
-        self.free = Extents()
-        self._slabs: list[Tensor] = []
+        self.position = 0  # of the device's operators, as `return_empty_slabs` was last told
+        self.empty_since: dict[int, float] = {}  # a position for each empty slab, by its number
+        self._free = Extents()
+        self._slabs: dict[int, Tensor] = {}
+        self._numbers = itertools.count()
         self._usual_slab = min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), LARGEST_SLAB)
+        self._patience: float = FIRST_PATIENCE
+        self._last_returned_since = math.inf
 
     def allocate(self, nbytes: int) -> HostCopy:
         padded = pinned.padded(nbytes)
-        extent = self.free.take(padded)
+        extent = self._free.take(padded)
         if extent is None and self._add_slab(padded):
-            extent = self.free.take(padded)
-        if extent is not None:
-            return HostCopy(self, self._slabs[extent.segment][extent.offset : extent.offset + nbytes], extent)
-        return self.allocate_unpinned(nbytes)
-
-    def has_room_to_spare(self, nbytes: int) -> bool:
-        return self.free.largest() >= pinned.padded(nbytes) or self.host.has_room_to_spare(nbytes)
+            extent = self._free.take(padded)
+        if extent is None:
+            return self.allocate_unpinned(nbytes)
+        self.empty_since.pop(extent.segment, None)
+        return HostCopy(self, self._slabs[extent.segment][extent.offset : extent.offset + nbytes], extent)
 
     def allocate_unpinned(self, nbytes: int) -> HostCopy:
         if not self.host.has_room(nbytes):
@@ -111,8 +139,34 @@ class HostPool:
             row = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         except RuntimeError as error:
             raise HostIsFull from error
-        self.host.take(nbytes)
+        self.host.used += nbytes
         return HostCopy(self, row, None)
+
+    def has_room_to_spare(self, nbytes: int) -> bool:
+        return self._free.largest() >= pinned.padded(nbytes) or self.host.has_room_to_spare(nbytes)
+
+    def give_back(self, extent: Extent) -> None:
+        self._free.give(extent)
+        if self._whole(extent.segment) in self._free:
+            self.empty_since[extent.segment] = math.inf  # until the pool is next told the position
+
+    def overdue_slabs(self, position: int, is_urgent: bool = False) -> list[int]:
+        """The empty slabs that have waited long enough. If `is_urgent`, all of them."""
+        self.position = position
+        self.empty_since = {number: min(since, position) for number, since in self.empty_since.items()}
+        return [number for number, since in self.empty_since.items() if is_urgent or position - since >= self._patience]
+
+    def return_slabs(self, numbers: list[int], may_be_missed: bool) -> None:
+        """No copy may be using them."""
+        for number in numbers:
+            since = self.empty_since.pop(number)
+            self._last_returned_since = since if may_be_missed else math.inf
+            self._free.remove(self._whole(number))
+            self.host.unpin(len(self._slabs.pop(number)))
+        pinned.return_released()
+
+    def _whole(self, number: int) -> Extent:
+        return Extent(len(self._slabs[number]), number, 0)
 
     def _add_slab(self, nbytes: int) -> bool:
         """Prefer a slab with room for several such pages, so that its rest is a small part of it."""
@@ -120,7 +174,9 @@ class HostPool:
         for size in (roomy, pinned.power_of_two(nbytes)):
             slab = self.host.pin(size) if nbytes <= size <= LARGEST_SLAB else None
             if slab is not None:
-                self._slabs.append(slab)
-                self.free.give(Extent(size, len(self._slabs) - 1, 0))
+                self._slabs[number := next(self._numbers)] = slab
+                self._free.give(self._whole(number))
+                self._patience = max(self._patience, 3 * (self.position - self._last_returned_since))
+                self._last_returned_since = math.inf
                 return True
         return False

@@ -22,16 +22,16 @@ from torch import Tensor, UntypedStorage
 from autoplace._torch import operator_api, storage_api
 from autoplace.hardware.devices import is_accelerator
 from autoplace.paging.card import Card
-from autoplace.paging.files.finder import Finder
+from autoplace.paging.files.parking import Mappings
+from autoplace.paging.files.resting import Resting
 from autoplace.paging.holds import Holds
 from autoplace.paging.host import Host
 from autoplace.paging.origins import Origins
-from autoplace.paging.page import HERE, OUT, Page
+from autoplace.paging.page import FROZEN, OUT, Page
 from autoplace.paging.readings import Listener
 from autoplace.paging.training import Training
 
-_IS_KEPT = "_autoplace_kept"  # an attribute of storages that were exported before they became pages
-_SMALLEST_FROM_A_FILE = 512
+_KEPT = "_autoplace_kept"  # a storage that must stay has this attribute, which says whether it was also exported
 _SMALLEST_CREDIT = 1 / 64  # of the budget, so that a nearly full device is not asked at every operator
 
 
@@ -42,12 +42,14 @@ class Ledger:
         self.is_busy = False
         self.needs_recount = False  # an error may have interrupted the counting
         self.ended_by: str | None = None  # what the program has done that rules paging out
-        self.credits: dict[int, float] = collections.defaultdict(int, {-1: math.inf})  # the host's index is -1
+        self.credits: dict[int, float] = collections.defaultdict(
+            int, {-1: math.inf}
+        )  # by `get_device()`, which is -1 on the host
         self.pages: dict[int, Page] = {}  # by key
         self.cards: dict[int, Card] = {}
         self.dead: collections.deque[Page] = collections.deque()
         self.holds, self.host, self.origins = Holds(), Host(limits.get(None)), Origins()
-        self.files = Finder()
+        self.resting, self.mappings = Resting(self.pages), Mappings()
         self.training, self.listener = Training(), Listener()
         self.limits, self._speeds = dict(limits), dict(speeds)
         self._numbers = itertools.count(1)
@@ -82,7 +84,9 @@ class Ledger:
         with self.lock:
             card = self.cards.get(index)
             if card is None and index < backend.device_count():
-                card = Card(torch.device(device.type, index), self.limit_of(index), self.host, self.files, self._speeds)
+                card = Card(
+                    torch.device(device.type, index), self.limit_of(index), self.host, self.resting, self._speeds
+                )
                 card.on_first_eviction = lambda reading: self.listener.on_first_eviction(reading)
                 if self.is_busy:
                     card.start()
@@ -119,6 +123,15 @@ class Ledger:
             self.credits[card.device.index] = max(card.room, _SMALLEST_CREDIT * card.budget)
             if card.room < nbytes:
                 self.wake()
+
+    def announce(self, card: Card, nbytes: int) -> None:
+        """So many bytes of weights are about to be loaded onto the card. Wake up if they will not fit."""
+        with self.lock:
+            self.settle()
+            card.measure()
+            if nbytes > card.room and card.arrivals.announce(nbytes, card.room, card.budget, self.host.pinnable()):
+                self.wake()
+                card.gather_free_memory()
 
     def wake(self) -> None:
         with self.lock:
@@ -161,16 +174,39 @@ class Ledger:
         nbytes = storage_api.size_of(storage)
         if nbytes < card.smallest or not storage_api.address_of(storage):
             if is_new:
-                card.other += nbytes
-                card.until_reading -= nbytes
+                card.count_small(nbytes)
+            card.nursery.remove(key)
             return None
         page = Page(storage, self._on_death, key, next(self._numbers), nbytes, card.device.index)
         if not storage.resizable() or self.is_kept(storage):
             page.keep()
         self.pages[key] = page
+        was_young = key in card.nursery.members
         card.add(page, is_new)
-        self.origins.note(page, card.budget, is_new)
+        self.origins.note(page, card.budget, is_new or was_young)
         return page
+
+    def is_young(self, key: int) -> bool:
+        return any(key in card.nursery.members for card in list(self.cards.values()))
+
+    def promote(self, card: Card, born_by: float = -math.inf) -> list[Page | None]:
+        """Make pages of the young that were born by a position, and of more if the young take too much room."""
+        return [self.adopt(storage, is_new=False) for storage in card.nursery.grown_up(born_by)]
+
+    def tend(self, card: Card) -> None:
+        """Get a card back within its budget, between two recorded operators."""
+        with self.lock:
+            try:
+                if self.is_busy:
+                    self.settle()
+                    if card.until_reading < 0:
+                        card.measure()
+                    self.promote(card)
+                    if card.room < 0:
+                        card.make_room(card.nursery.largest, self.holds.keys())
+            except BaseException:
+                self.needs_recount = True
+                raise
 
     def page_of(self, tensor: Tensor) -> Page | None:
         """For a dense tensor."""
@@ -179,32 +215,20 @@ class Ledger:
             return self.adopt(storage_api.storage_of(tensor), is_new=False)
         return page
 
-    def note_upload(self, source: Tensor, target: Tensor) -> None:
-        """`target` has been filled from another device's `source`, which may show a part of a file."""
-        if not storage_api.is_plain_on_device(target) or target.nbytes < _SMALLEST_FROM_A_FILE:
-            return
-        with self.lock:
-            if not storage_api.has_own_memory(source) or self.files.note_upload(source, target) is None:
-                return
-            page, storage = self.pages.get(storage_api.key_of(target)), storage_api.storage_of(target)
-            # If pages are leaving already, compare now, while the host has the bytes. That spares a download.
-            if page is not None and page.state is HERE and source.is_cpu and _have_one_layout(source, target):
-                self.cards[page.index].rest_in_file(page, storage, source)
-
     def is_moving(self) -> bool:
         """Whether a copier is at work. Under the lock, it can only be this thread's."""
         return self.is_busy and any(card.copier.is_moving for card in self.cards.values())
 
     def is_kept(self, storage: UntypedStorage) -> bool:
-        return hasattr(storage, _IS_KEPT)
+        return hasattr(storage, _KEPT)
 
     def is_exported(self, storage: UntypedStorage) -> bool:
-        return bool(getattr(storage, _IS_KEPT, False))
+        return bool(getattr(storage, _KEPT, False))
 
     def keep(self, storage: UntypedStorage, is_exported: bool = True) -> None:
         """Never page a storage again. It must be on its device. `is_exported` says that others surely point into it."""
         with self.lock:
-            setattr(storage, _IS_KEPT, is_exported or self.is_exported(storage))
+            setattr(storage, _KEPT, is_exported or self.is_exported(storage))
             page = self.pages.get(storage_api.key_of_storage(storage))
             if page is not None:
                 self.cards[page.index].keep(page)
@@ -226,10 +250,15 @@ class Ledger:
 
     def settle(self) -> None:
         """Bring the cards' sums up to date."""
+        bereaved = None
         while self.dead:
             page = self.dead[0]
+            if page.role is FROZEN and page.copy is not None and page.wide is None:
+                bereaved = self.cards[page.index]
             self.cards[page.index].bury(page)
             self.dead.popleft()
+        if bereaved is not None:
+            bereaved.return_empty_slabs(after_weights_died=True)
         if self.needs_recount:
             for card in self.cards.values():
                 if card.is_started:
@@ -257,9 +286,3 @@ class Ledger:
             self.cards.clear()
             self.credits = collections.defaultdict(int, {-1: math.inf})
             self.host = Host(self.host.limit)
-
-
-def _have_one_layout(source: Tensor, target: Tensor) -> bool:
-    """Whether a copy leaves them with the same bytes in the same order."""
-    are_dense = source.is_contiguous() and target.is_contiguous() and source.shape == target.shape
-    return are_dense and not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autoplace._torch import dispatch_stack, operator_api, storage_api
-from autoplace.paging import access, attempts, holds, lists, operators
+from autoplace.paging import access, attempts, crossings, holds, lists, operators, shortcut
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
 
@@ -50,10 +50,14 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
     outer = running.get(thread)
     try:
         running[thread] = args, kwargs, outer
-        if operator.source is not None and _is_upload(args[operator.source], args[0], kwargs):
-            result = attempts.run(ledger, operator, op, args, kwargs)
-            ledger.note_upload(args[operator.source], result)
-            return result
+        if operator.source is not None and isinstance(source := args[operator.source], Tensor):
+            target = kwargs.get("device") or args[0].device
+            if source.device != target and target.type != "cpu":
+                return crossings.upload(ledger, operator, source, args, kwargs)
+            if source.device != target and ledger.is_busy:
+                result = crossings.download(ledger, operator, source, kwargs)
+                if result is not None:
+                    return result
         if operator.is_simple and not ledger.is_busy:
             try:
                 result = op(*args, **kwargs)
@@ -65,6 +69,8 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
                     ledger.spend(result)
                 return result
             ledger.wake()
+        elif operator.is_modest and (result := shortcut.run(ledger, operator, args, kwargs)) is not shortcut.DECLINED:
+            return result
         if operator.is_simple and operator.kind is OperatorKind.KERNEL:
             return attempts.run(ledger, operator, op, args, kwargs)
         return _with_care(ledger, operator, args, kwargs)
@@ -75,12 +81,6 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
         raise
     finally:
         running[thread] = outer
-
-
-def _is_upload(source: Any, first: Tensor, kwargs: dict[str, Any]) -> bool:
-    """Whether a copy brings bytes from elsewhere to a device. Its target is its first argument, or a keyword."""
-    target = kwargs.get("device") or first.device
-    return isinstance(source, Tensor) and source.device != target and target.type != "cpu"
 
 
 def _view(ledger: Ledger, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -103,7 +103,11 @@ def _view(ledger: Ledger, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def _note_weight(ledger: Ledger, weight: Tensor) -> None:
     for part in storage_api.dense_parts([weight]):
-        page = ledger.pages.get(storage_api.key_of(part))
+        key = storage_api.key_of(part)
+        page = ledger.pages.get(key)
+        if page is None and ledger.is_young(key):
+            with ledger.lock:
+                page = ledger.page_of(part) if ledger.is_busy else None
         if page is not None:
             ledger.training.note_use(page, weight)
 
@@ -136,6 +140,9 @@ def _with_care(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: 
         with access.reading(ledger, storage_api.untyped(args[1])):
             return attempts.run(ledger, operator, op, args, kwargs)
     if operator.name == "empty" and _is_warming_up():
+        card = ledger.card(kwargs.get("device") or torch.device("cpu"))
+        if card is not None and not ledger.ended_by:
+            ledger.announce(card, operator.guess_bytes(args, kwargs, []))
         return op([0], **kwargs)
     return attempts.run(ledger, operator, op, args, kwargs)
 

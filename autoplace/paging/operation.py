@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from autoplace._torch import storage_api
+from autoplace.paging import casts, nursery
 from autoplace.paging.card import Card
 from autoplace.paging.ledger import Ledger
-from autoplace.paging.operators import Operator, argument_tensors
-from autoplace.paging.page import OUT, Page
+from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
+from autoplace.paging.page import FROZEN, OUT, Page
+from autoplace.paging.schedule.costs import seconds_to_make
 
 _WORKSPACE = 3  # times its operands, is left free for a convolution
 _LARGEST_WORKSPACE = 1 / 4  # of the budget
 _LANDMARK_RETURNS = 2  # a tensor that comes back so often is a landmark, like a weight, although it is no Parameter
-_TRAFFIC = 1 / 15  # the time to make a byte on a device, over the time to upload one
 
 
 class Operation:
@@ -58,27 +59,48 @@ class Operation:
         self.tensors = []
 
     def end(self, result: Any) -> None:
-        ledger, operator, made = self.ledger, self.operator, []
+        ledger, operator = self.ledger, self.operator
         if operator.may_resize:
             for page in self.pages:
                 if page is not None:
                     ledger.follow_size(page)
-        if operator.makes_tensors and ledger.is_busy:
-            tensors = [result] if type(result) is Tensor else argument_tensors((result,))
-            for tensor in storage_api.dense_parts(tensors):
-                if not tensor.is_cpu:
-                    made.append(ledger.adopt(storage_api.storage_of(tensor), is_new=True))
-        if not self.is_recorded or not ledger.is_busy:
+        if not ledger.is_busy:
+            return
+        made = self._take_in(result) if operator.makes_tensors else []
+        if not self.is_recorded:
             return
         for card, (code, position, seconds, _) in zip(self.cards, self._visits, strict=True):
             pages, results = self.pages, made
             if len(self.cards) > 1:
                 pages, results = _on(card, pages), _on(card, results)
             nbytes = sum([page.nbytes for page in results if page is not None and page not in pages])
-            seconds += _TRAFFIC * nbytes / card.schedule.rates.link
-            card.schedule.end(code, position, seconds, nbytes, pages + results)
+            seconds += seconds_to_make(nbytes, card.schedule.rates)
+            grown = ledger.promote(card, card.schedule.recording.end - nursery.AGE) if card.nursery.members else []
+            card.schedule.end(code, position, seconds, nbytes, pages + results, grown)
             if ledger.listener.wants_operators:
                 ledger.listener.on_operator(card.reading())
+
+    def _take_in(self, result: Any) -> list[Page | None]:
+        """The page of each result on a device. None for one that is small or young."""
+        ledger, operator, made = self.ledger, self.operator, list[Page | None]()
+        source = self.pages[0] if operator.is_cast and self.pages else None
+        may_be_young = self._allows_young and (source is None or source.role is not FROZEN)
+        for tensor in storage_api.dense_parts([result] if type(result) is Tensor else argument_tensors((result,))):
+            if not tensor.is_cpu:
+                storage, card = storage_api.storage_of(tensor), ledger.cards.get(tensor.get_device())
+                is_new = storage_api.key_of(tensor) not in ledger.pages
+                is_young = may_be_young and is_new and card is not None and card.take_young(storage)
+                made.append(None if is_young else ledger.adopt(storage, is_new=True))
+        if source is not None and len(made) == len(self.pages) == 1 and made[0] is not None:
+            casts.note_cast(self.args[0], source, result, made[0])
+        return made
+
+    @property
+    def _allows_young(self) -> bool:
+        """What is made on a named device, by a library or by a raw kernel is often a weight, and is a page at once."""
+        operator = self.operator
+        is_torchs = operator.op is not None and operator.kind is OperatorKind.KERNEL
+        return is_torchs and not operator.may_resize and "device" not in self.kwargs
 
     def find_pages(self) -> None:
         ledger, self.pages, self.cards = self.ledger, [], []
@@ -86,8 +108,10 @@ class Operation:
         target = self.kwargs.get("device")
         if isinstance(target, torch.device) and (card := ledger.card(target)) is not None:
             self.cards.append(card)
+        leaves_young = self._allows_young
         for tensor in self.tensors:
-            page = ledger.page_of(tensor)
+            is_young = leaves_young and type(tensor) is Tensor and ledger.is_young(storage_api.key_of(tensor))
+            page = None if is_young else ledger.page_of(tensor)
             self.pages.append(page)
             if page is not None and type(tensor) is not Tensor:
                 ledger.training.note_use(page, tensor)
@@ -107,13 +131,14 @@ class Operation:
             return 0, None, 0.0, operator.guess_bytes(self.args, self.kwargs, self.tensors)
         for page in self.pages:
             if page is not None and page.is_weight:
-                landmark = page.number
+                landmark = page.name
                 break
             if page is not None and page.returns >= _LANDMARK_RETURNS:
-                landmark = landmark or page.number
+                landmark = landmark or page.name
         in_backward = self.ledger.training.is_in_backward()
         code = hash((operator.code, landmark, in_backward, torch.is_grad_enabled(), len(self.pages)))
         seconds = operator.flops(self.args) / card.schedule.rates.flops if operator.count_flops else 0.0
+        card.schedule.pass_time(card.nursery.take_seconds())
         position, expected = card.schedule.begin(code, landmark != 0, seconds)
         if expected is None:
             goes_elsewhere = self.kwargs.get("device") is not None and card is not self.ledger.card(
@@ -130,18 +155,19 @@ class Operation:
         card.copier.note_stream()
         if card.until_reading < 0:
             card.measure()
+        if card.copier.pool.empty_since:
+            card.return_empty_slabs()
         index, schedule = card.device.index, card.schedule
         pages = [page for page in self.pages if page is not None and page.index == index]
         missing = {page: None for page in pages if page.state is OUT}
-        needed = expected + sum([page.nbytes for page in missing]) if missing else expected
-        if card.room < needed:
-            card.make_room(needed, self.held())
         for page in missing:
-            card.fetch(page)
+            card.fetch_now(page, self.held())
+        if card.room < expected:
+            card.make_room(expected, self.held())
         # Other copies are queued before compute is made to wait for these, or they would wait too.
         arrival = max([page.ready_at for page in pages if page.arrival is not None], default=0.0)
         if self.is_recorded and is_first_try:  # later, a prefetch would take the room that was made for the operator
-            card.look_ahead(expected, max(arrival - schedule.now, 0.0) + seconds, self.held)
+            card.look_ahead(expected, max(arrival - schedule.now, 0.0) + seconds + schedule.aftermath, self.held)
         written: Any = () if self.operator.written == [] else self._written_keys()
         for page in pages:
             if page.copy is not None or page.arrival is not None or written:

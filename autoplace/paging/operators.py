@@ -46,8 +46,10 @@ class Operator:
         self.makes_tensors = True
         self.may_resize = self.is_random = self.is_convolution = self.takes_storage = self.needs_autocast = False
         self.source: int | None = None  # for a copy, the position of what it reads
+        self.is_cast = False  # it may give a tensor another type
         self.may_repeat = False  # after running out of memory
         self.is_simple = False  # while memory is plentiful, it is just called
+        self.is_modest = False  # it may take the shortcut; that ends once it has made a large result of small operands
         self.expected_bytes: int | None = None  # the least room to make for it
         self.count_flops = flop_counter(name)
 
@@ -102,7 +104,7 @@ def _from_schema(op: Any) -> Operator:
     operator.may_resize = name.startswith(("resize", "_resize", "set_")) or any(x.is_out for _, x in parameters)
     operator.takes_storage = any(x.is_storage for _, x in parameters)
     operator.is_random = torch.Tag.nondeterministic_seeded in op.tags
-    operator.source = _COPIES.get(operator.name)
+    operator.source, operator.is_cast = _COPIES.get(operator.name), operator.name == "_to_copy"
     operator.is_convolution = "convolution" in name
     runs_others = operator.kind in (OperatorKind.COMPOSITE, OperatorKind.CUSTOM) or "linalg" in name
     operator.needs_autocast = runs_others and not operator_api.has_autocast_rule(op)
@@ -112,6 +114,7 @@ def _from_schema(op: Any) -> Operator:
         operator.kind in (OperatorKind.KERNEL, OperatorKind.LISTS) and not operator.needs_autocast and name != "empty"
     )
     operator.is_simple = is_ordinary and not needs_care
+    operator.is_modest = operator.is_simple and operator.kind is OperatorKind.KERNEL and not operator.may_resize
     return operator
 
 

@@ -5,23 +5,27 @@ in ordinary memory, in a file, or in a file and in memory at once. The rules are
 
 1. While a page has a copy, that holds its current bytes. So whatever may write a page first releases the copy, and a
    page that has one can leave without a download.
-2. A page that is out has a copy. It cannot leave without one, and cannot release it until it is back.
+2. A page that is out has a copy. It cannot leave without one, and keeps it until it is back. A copy in a file may
+   still drop the bytes that it has in memory as well.
 3. A kept page has no copy and never leaves, because something that paging cannot see points into it.
 4. Compute must wait for `arrival` before it uses the page, and for `departure` too before it writes or frees it.
 5. A page is marked as out before its memory is freed, and as here only once its upload is queued. So Ctrl-C between any
    two lines leaves it in one state or the other.
-6. Only the methods here assign `state`, `copy`, `role`, `nbytes`, `arrival`, `departure` and `shell`. The fields under
-   "For the schedule" are advice, and belong to `schedule/`.
+6. A page that is an exact cast of another holds that one's copy in trust once it has died, as `narrow`. A write to
+   either ends this.
+7. Only the methods here assign the fields, but for those under "For the schedule", which belong to `schedule/`.
 
 The page only keeps the record. `copier.py` moves the bytes, and `card.py` decides when.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from torch import Tensor, UntypedStorage
 
 if TYPE_CHECKING:
@@ -65,14 +69,23 @@ class Backing(Protocol):
         """Where they are in the host's memory, if they stay in one place."""
 
     def release(self) -> None:
-        """Give up the memory that they take."""
+        """Give up the memory that they take. Bytes that are also in a file can still be read afterwards."""
+
+
+@dataclasses.dataclass(slots=True)
+class Narrow:
+    """What a wide page remembers of the narrow one that it was cast from."""
+
+    dtypes: tuple[torch.dtype, torch.dtype]  # the narrow one first
+    source: Any  # the part of a file that the narrow one may have come from
+    copy: Backing | None = None
 
 
 class Page(weakref.ref[UntypedStorage]):
     """A weak reference to the storage, with what paging knows about it. Call it to get the storage, or None."""
 
     __slots__ = (
-        *("index", "key", "nbytes", "number", "origin"),
+        *("index", "key", "name", "narrow", "nbytes", "number", "origin", "wide"),
         *("arrival", "copy", "departure", "is_weight", "role", "shell", "state", "trained_after"),
         *("born", "due", "is_needed", "last_slot", "last_use", "ready_at", "returns"),
     )
@@ -89,14 +102,18 @@ class Page(weakref.ref[UntypedStorage]):
     ) -> None:
         self.key = key  # under which the ledger finds it; torch gives it to another storage after this one's death
         self.number = number  # never given to another page
+        self.name = number  # by which the schedule knows it; a cast up and back gives a new page the same name
         self.nbytes, self.index = nbytes, index  # the index is its device's
         self.origin: tuple[str, int] | None = None  # for a few pages: the script's line, and the bytes they stand for
 
         self.state, self.role, self.is_weight = HERE, UNKNOWN, False
         self.copy: Backing | None = None
-        self.shell: UntypedStorage | None = None  # holds the storage's own, empty memory while it shows its copy
+        # While it is out, its storage may point at its pinned copy (see `mirror.py`). The empty original waits here.
+        self.shell: UntypedStorage | None = None
         self.arrival: Any = None  # the events that end its upload and its download, until compute has waited for them
         self.departure: Any = None
+        self.narrow: Narrow | None = None
+        self.wide: Page | None = None  # the latest exact cast of it
         self.trained_after: int | None = None  # the latest backward pass, when it was last used with gradients on
 
         # For the schedule. Positions count the operators that its device has recorded.
@@ -114,6 +131,13 @@ class Page(weakref.ref[UntypedStorage]):
         assert self.state is not KEPT, "a kept page may be written unseen"
         self.copy = copy
 
+    def replace_copy(self, copy: Backing) -> None:
+        """Compute must have waited for the page's copies."""
+        old = self.copy
+        self.take_copy(copy)
+        if old is not None:
+            old.release()
+
     def release_copy(self) -> None:
         """Compute must have waited for the page's copies, unless the page has died."""
         assert self.state is not OUT or self() is None, "the copy is all that is left of a page that is out"
@@ -123,8 +147,10 @@ class Page(weakref.ref[UntypedStorage]):
 
     def keeps_copy_in_use(self, is_written: bool) -> bool:
         """Note that a kernel is about to use the page. False if its copy cannot be relied on after that."""
-        if is_written and self.role is FROZEN:
-            self.role = UNKNOWN
+        if is_written:
+            self.forget_casts()
+            if self.role is FROZEN:
+                self.role = UNKNOWN
         if self.copy is None or is_written:
             return False
         return self.role is FROZEN or (self.role is UNKNOWN and self.copy.is_in_a_file)
@@ -141,13 +167,22 @@ class Page(weakref.ref[UntypedStorage]):
 
     def keep(self) -> None:
         assert self.state is not OUT and self.copy is None, "a page is brought back before it is kept"
+        self.forget_casts()
         self.state = KEPT
+
+    def bury(self) -> None:
+        """Its storage has died."""
+        heir = self.wide.narrow if self.wide is not None else None
+        if heir is not None and heir.copy is None:
+            self.copy, heir.copy = None, self.copy
+        self.release_copy()
+        self.forget_casts()
 
     def resize(self, nbytes: int) -> None:
         assert self.state is not OUT
         self.nbytes = nbytes
 
-    def show(self, shell: UntypedStorage | None) -> None:
+    def note_mirrored(self, shell: UntypedStorage | None) -> None:
         self.shell = shell
 
     # Copies that are under way
@@ -161,11 +196,30 @@ class Page(weakref.ref[UntypedStorage]):
     def note_departed(self) -> None:
         self.departure = None
 
+    # Casts
+
+    def note_widened(self, wide: Page, narrow: Narrow) -> None:
+        self.wide, wide.narrow, wide.name = wide, narrow, -self.name
+
+    def succeed(self, wide: Page) -> None:
+        """This new page is `wide` cast back, and so has the bytes of the page that `wide` came from."""
+        assert wide.narrow is not None
+        self.name, self.role, self.is_weight = -wide.name, FROZEN, True
+        wide.narrow.copy, self.copy = None, wide.narrow.copy
+
+    def forget_casts(self) -> None:
+        self.wide = None
+        if self.narrow is not None:
+            narrow, self.narrow = self.narrow, None
+            if narrow.copy is not None:
+                narrow.copy.release()
+
     # Its role
 
     def note_training(self, latest_backward: int | None) -> None:
         """It is a weight that is used with gradients on. `latest_backward` is None inside a backward pass."""
         self.is_weight, self.role = True, TRAINED
+        self.forget_casts()
         if latest_backward is not None:
             self.trained_after = latest_backward
 

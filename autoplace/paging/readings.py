@@ -12,6 +12,7 @@ class Reading(NamedTuple):
     limit: int  # what the process may fill
     budget: int  # the part of that which paging aims to stay within
     in_pages: int  # the bytes of its pages, wherever they are
+    young: int  # the bytes of new tensors that may become pages
     unpaged: int  # the bytes of all else on it
     uploaded: int = 0
     downloaded: int = 0

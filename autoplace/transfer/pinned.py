@@ -37,10 +37,14 @@ def pinned_bytes() -> int:
     return _budget.slabs + _budget.buffers
 
 
+def room_for_slabs(share: float = USUAL_SHARE) -> float:
+    return _own_part(share) - pinned_bytes()
+
+
 def slab(nbytes: int, share: float = USUAL_SHARE) -> torch.Tensor | None:
     """A row of bytes. None if the processes of this node would then pin more than `share` of its RAM."""
     with _budget.lock:
-        return _allocate(nbytes, is_buffer=False) if pinned_bytes() + nbytes <= _own_part(share) else None
+        return _allocate(nbytes, is_buffer=False) if nbytes <= room_for_slabs(share) else None
 
 
 def buffer(nbytes: int) -> torch.Tensor | None:

@@ -31,7 +31,12 @@ class OpenFile:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()
         self.status = os.fstat(self._file.fileno())
+        self.parked = weakref.WeakSet[torch.UntypedStorage]()  # weights on the host that are mappings of it
         self.close = weakref.finalize(self, self._file.close)
+
+    def is_unchanged(self) -> bool:
+        now = os.fstat(self._file.fileno())
+        return (now.st_size, now.st_mtime_ns) == (self.status.st_size, self.status.st_mtime_ns)
 
     def read_into(self, target: Bytes, offset: int) -> bool:
         """False if the file ends first."""
@@ -56,7 +61,7 @@ class FileCopy:
     is_in_a_file = True
 
     def __init__(self, file: OpenFile, offset: int, row: Bytes) -> None:
-        self.file, self._offset, self.nbytes = file, offset, len(row)
+        self.file, self.offset, self.nbytes = file, offset, len(row)
         self._checksum = _checksum(row)
         self.cached: Backing | None = None
         self.reads = 0
@@ -87,7 +92,7 @@ class FileCopy:
 
     def read_into(self, row: Bytes) -> None:
         try:
-            is_whole = self.file.read_into(row, self._offset)
+            is_whole = self.file.read_into(row, self.offset)
         except OSError as error:
             raise PlacementError(f"Weights that rest in {self.file.path} cannot be read: {error.strerror}.") from error
         if not is_whole or _checksum(row) != self._checksum:

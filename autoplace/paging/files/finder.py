@@ -44,9 +44,8 @@ class Finder:
         storage = storage_api.storage_of(target)
         if source.dtype != target.dtype or source.nbytes != storage_api.size_of(storage):
             return None
-        found = self._locate(source) if source.is_cpu else source_of(storage_api.storage_of(source))
-        if found is not None:
-            setattr(storage, _SOURCE, found)
+        found = self.locate(source) if source.is_cpu else source_of(storage_api.storage_of(source))
+        note_source(storage, found)
         return found
 
     def confirm(self, storage: UntypedStorage, row: Bytes) -> FileCopy | None:
@@ -70,8 +69,11 @@ class Finder:
             notify()
         return file
 
-    def _locate(self, tensor: Tensor) -> FilePart | None:
+    def locate(self, tensor: Tensor) -> FilePart | None:
+        """A guess at the part of a file that a tensor on the host shows."""
         storage = storage_api.storage_of(tensor)
+        if source_of(storage) is not None and tensor.nbytes == storage_api.size_of(storage):  # it has been parked
+            return source_of(storage)
         is_torchs = storage.resizable()  # torch allocated it, so it is no mapping
         if is_torchs and not tensor.is_pinned():  # safetensors reads into pinned memory on the way to a GPU
             return None
@@ -120,6 +122,11 @@ class Finder:
 def source_of(storage: UntypedStorage) -> FilePart | None:
     source: FilePart | None = vars(storage).get(_SOURCE)
     return source
+
+
+def note_source(storage: UntypedStorage, source: FilePart | None) -> None:
+    if source is not None:
+        setattr(storage, _SOURCE, source)
 
 
 def forget_source(storage: UntypedStorage) -> None:

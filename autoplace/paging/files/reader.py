@@ -24,7 +24,7 @@ class Reader:
         buffer = host.pin(nbytes)
         if buffer is None:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            host.take(nbytes)
+            host.used += nbytes
         self._buffer = buffer
         self._free = Extents()
         self._free.give(Extent(nbytes, 0, 0))

@@ -4,13 +4,14 @@ A page that is out must never be read as empty, and no write to one may be lost.
 These files do it for the rest: `storages.py` and `tensors.py` for savers and raw pointers, `kernels.py` for Triton and
 extensions, `compiled.py` for inductor, `threads.py` for other threads, `signals.py` for signal handlers, and
 `exclusions.py` for what rules paging out. `saves.py` protects pages that rest in files. `optimizers.py` and
-`replicas.py` cut large work into pieces.
+`replicas.py` cut large work into pieces, and `models.py` tells paging how large a model is as it moves.
 """
 
 from autoplace.paging.guards import (
     compiled,
     exclusions,
     kernels,
+    models,
     optimizers,
     replicas,
     saves,
@@ -23,5 +24,17 @@ from autoplace.paging.guards.patches import Patches
 
 
 def install(patches: Patches) -> None:
-    for guards in (storages, tensors, kernels, compiled, exclusions, saves, optimizers, replicas, signals, threads):
+    for guards in (
+        storages,
+        tensors,
+        kernels,
+        compiled,
+        exclusions,
+        saves,
+        models,
+        optimizers,
+        replicas,
+        signals,
+        threads,
+    ):
         guards.install(patches)

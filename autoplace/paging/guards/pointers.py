@@ -33,7 +33,7 @@ def address(ledger: Ledger, storage: UntypedStorage) -> int:
         return _for_a_kernel(ledger, storage, frame)
     with ledger.lock:
         page = ledger.pages.get(key)
-        if page is not None and page.copy is not None and not ledger.is_moving():
+        if page is not None and not ledger.is_moving():
             return _for_a_saver(ledger, page, storage)
         return storage_api.address_of(storage)
 
@@ -77,7 +77,8 @@ def _keep_if_small(ledger: Ledger, storage: UntypedStorage) -> None:
 def _for_a_saver(ledger: Ledger, page: Page, storage: UntypedStorage) -> int:
     """It may be a kernel after all, so a write through the address must not be lost."""
     card = ledger.cards[page.index]
-    if page.state is HERE:
+    page.forget_casts()
+    if page.state is HERE and page.copy is not None:
         card.drop_copy(page)
     if page.state is not OUT or page.copy is None:
         return storage_api.address_of(storage)

@@ -19,6 +19,7 @@ from autoplace.paging.guards.patches import Patches
 from autoplace.paging.host import HostIsFull
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.mode import MODE
+from autoplace.paging.page import OUT
 
 Original = Callable[..., Any]
 
@@ -26,13 +27,13 @@ Original = Callable[..., Any]
 def install(patches: Patches) -> None:
     patches.guard(torch.UntypedStorage, "from_file", _map)
     assert MODE.ledger is not None
-    MODE.ledger.files.on_first_file = functools.partial(_guard_writers, patches)
+    MODE.ledger.resting.files.on_first_file = functools.partial(_guard_writers, patches)
 
 
 def _map(ledger: Ledger, original: Original, *args: Any, **kwargs: Any) -> Any:
     storage = original(*args, **kwargs)
     if not (args[1] if len(args) > 1 else kwargs.get("shared")):  # or a write to the storage would change the file
-        ledger.files.note_mapping(storage, os.fspath(args[0] if args else kwargs["filename"]))
+        ledger.resting.files.note_mapping(storage, os.fspath(args[0] if args else kwargs["filename"]))
     return storage
 
 
@@ -67,19 +68,22 @@ def _copy_out(ledger: Ledger, path: Any) -> None:
         status = os.stat(path)
     except (OSError, TypeError, ValueError):
         return
-    file = ledger.files.open_files.get((status.st_dev, status.st_ino))
+    file = ledger.resting.files.open_files.get((status.st_dev, status.st_ino))
     if file is None:
         return
     with ledger.lock:
         ledger.settle()
         try:
+            if file.parked:  # RAM was too short for them, and a mapping cannot be taken from under a tensor
+                raise HostIsFull
             for page in list(ledger.pages.values()):
+                page.forget_casts()
                 if isinstance(page.copy, FileCopy) and page.copy.file is file:
-                    ledger.cards[page.index].leave_file(page)
+                    ledger.resting.leave_file(page) if page.state is OUT else ledger.cards[page.index].drop_copy(page)
         except HostIsFull:
             raise OutOfRoomError(
                 f"The host is out of memory. Weights that were paged out rest in {file.path}, and would have to move "
                 "to RAM before it is overwritten. The file is unchanged. Save under another name."
             ) from None
-        del ledger.files.open_files[status.st_dev, status.st_ino]
+        del ledger.resting.files.open_files[status.st_dev, status.st_ino]
         file.close()

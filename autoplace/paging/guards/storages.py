@@ -40,11 +40,13 @@ def _is_for_us(ledger: Ledger, storage: Any) -> bool:
 
 
 def _size(ledger: Ledger, original: Original, storage: UntypedStorage) -> Any:
-    page = ledger.pages.get(storage_api.key_of_storage(storage))
-    if page is None:
+    key = storage_api.key_of_storage(storage)
+    if not ledger.is_young(key) and key not in ledger.pages:
         return original(storage)
     with ledger.lock:
-        return page.nbytes if page.state is OUT and not ledger.is_moving() else original(storage)
+        page = ledger.pages.get(key)
+        is_out = page is not None and page.state is OUT and not ledger.is_moving()
+        return page.nbytes if page is not None and is_out else original(storage)
 
 
 def _address(ledger: Ledger, original: Original, storage: UntypedStorage) -> Any:

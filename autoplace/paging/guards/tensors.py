@@ -41,11 +41,10 @@ def _address(ledger: Ledger, original: Original, tensor: Tensor) -> Any:
 
 
 def _read(ledger: Ledger, original: Original, tensor: Tensor) -> Any:
-    if (
-        not ledger.is_busy
-        or not storage_api.is_plain_on_device(tensor)
-        or storage_api.key_of(tensor) not in ledger.pages
-    ):
+    if not ledger.is_busy or not storage_api.is_plain_on_device(tensor):
+        return original(tensor)
+    key = storage_api.key_of(tensor)
+    if not ledger.is_young(key) and key not in ledger.pages:  # in this order, since a young one may become a page
         return original(tensor)
     with access.reading(ledger, tensor):
         return original(tensor)

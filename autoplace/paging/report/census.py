@@ -74,8 +74,9 @@ class _Sample(NamedTuple):
     computing: float
     here: list[Page]
     out: list[Page]
-    nbytes: int  # of both
-    small: dict[int, int]  # by device: the bytes that are in no page
+    nbytes: int  # of both, and of the young
+    young: dict[int, int]  # by device: the bytes of new tensors
+    small: dict[int, int]  # and of all else that is in no page
     uploaded: int
     downloaded: int
     graphs_built: int
@@ -103,7 +104,7 @@ class Stretch:
         self._countdown -= 1
         if not self._is_checkpointed and operator_api.backward_pass_id() >= 0:
             self._has_backward, self._is_checkpointed = True, torch.is_grad_enabled()
-        has_jumped = card.in_pages - self._sampled.get(card.device, 0) > _LARGE_RISE * card.budget
+        has_jumped = card.in_pages + card.young - self._sampled.get(card.device, 0) > _LARGE_RISE * card.budget
         if self._countdown <= 0 or has_jumped:
             self._sample()
             if len(self._samples) > _MOST_SAMPLES:
@@ -133,14 +134,15 @@ class Stretch:
 
     def _sample(self) -> None:
         cards, pages = list(self._pager.readings().values()), self._pager.pages()
-        self._sampled = {card.device: card.in_pages for card in cards}
+        self._sampled = {card.device: card.in_pages + card.young for card in cards}
         self._samples.append(
             _Sample(
                 sum(card.seconds for card in cards),
                 sum(card.computing for card in cards),
                 [page for page in pages if page.state is not OUT],
                 [page for page in pages if page.state is OUT],
-                _bytes(pages),
+                _bytes(pages) + sum(card.young for card in cards),
+                {card.device.index: card.young for card in cards},
                 {card.device.index: card.unpaged for card in cards},
                 sum(card.uploaded for card in cards),
                 sum(card.downloaded for card in cards),
@@ -170,7 +172,7 @@ class Stretch:
 
         kinds = {page: kind_of(page) for sample in self._samples for page in (*sample.here, *sample.out)}
         peak = self._peak()
-        in_use, in_eight_bits, saved = Amounts(), Amounts(), 0
+        in_use, in_eight_bits, saved = Amounts({Purpose.ACTIVATION: sum(peak.young.values())}), Amounts(), 0
         for page in (*peak.here, *peak.out):
             if page.last_use >= self._starts.get(page.index, 0):
                 in_use[kinds[page]] += page.nbytes
@@ -200,6 +202,8 @@ class Stretch:
     def _moment(self, sample: _Sample, kinds: dict[Page, Purpose], cards: dict[int, Reading]) -> Moment:
         first = self._samples[0]
         amounts = {card.device: Amounts({Purpose.OTHER: sample.small.get(index, 0)}) for index, card in cards.items()}
+        for index, nbytes in sample.young.items():
+            amounts[cards[index].device][Purpose.ACTIVATION] += nbytes
         amounts[CPU] = Amounts()
         for page in sample.here:
             amounts[cards[page.index].device][kinds[page]] += page.nbytes

@@ -18,6 +18,7 @@ Count = Callable[[Sequence[Any]], int]  # from an operator's arguments to its fl
 
 _USUAL = Speeds(link=12e9, flops=50e12)  # for a device that is too full to be measured
 _LARGE_PRODUCT = Product(torch.float16, 4096, 4096, 4096)
+_TRAFFIC = 1 / 15  # the time to make a byte on a device, over the time to upload one
 _measured: dict[torch.device, Speeds] = {}
 
 
@@ -30,6 +31,10 @@ def rates_of(device: torch.device, given: Mapping[str, float], capacity: int) ->
             _measured[device] = Speeds(link, speeds.flops_per_second(device, _LARGE_PRODUCT, room))
     found = _measured.get(device, _USUAL)
     return Speeds(given.get("link", found.link), given.get("flops", found.flops))
+
+
+def seconds_to_make(nbytes: int, rates: Speeds) -> float:
+    return _TRAFFIC * nbytes / rates.link
 
 
 def flop_counter(name: str) -> Count | None:

@@ -1,7 +1,7 @@
 """The latest operators on one device, and the pages that each used.
 
 A *position* counts operators, and a *slot* counts their tensors, both from the start of paging. The columns are flat
-arrays of numbers, so that a long recording is small and gives the garbage collector nothing to do. The older half is
+arrays of names, so that a long recording is small and gives the garbage collector nothing to do. The older half is
 dropped when it is full.
 """
 
@@ -24,21 +24,22 @@ class Recording:
         self.start = self.end = 0  # the positions that it holds
         self.codes = array("q")  # what the operator was
         self.clock = array("d", [0.0])  # the seconds of compute before it; one entry longer than the rest
+        self.seconds = array("d")  # its own; the clock also counts the unrecorded operators after it
         self.made = array("q")  # the bytes of its new tensors
         self.first_slot = array("q", [0])  # one entry longer, too
         self.slot_start = 0
-        self.numbers = array("q")  # of the page in each slot, or 0 for a tensor that is none
+        self.names = array("q")  # of the page in each slot, or 0 for a tensor that is none
         self.next_uses = array("q")
         self._places: dict[int, collections.deque[int]] = {}  # the latest positions of each code
 
     def add(self, code: int, seconds: float, made: int, pages: Sequence[Page | None]) -> None:
-        position, slot, numbers, next_uses = self.end, self.first_slot[-1], self.numbers, self.next_uses
+        position, slot, names, next_uses = self.end, self.first_slot[-1], self.names, self.next_uses
         for page in pages:
             next_uses.append(UNKNOWN)
             if page is None:
-                numbers.append(0)
+                names.append(0)
             else:
-                numbers.append(page.number)
+                names.append(page.name)
                 # A page that appears twice here gets its next_use in the last of its slots.
                 if page.last_slot >= self.slot_start and page.last_use != position:
                     next_uses[page.last_slot - self.slot_start] = position + 1
@@ -46,6 +47,7 @@ class Recording:
             slot += 1
         self.first_slot.append(slot)
         self.clock.append(self.clock[-1] + seconds)
+        self.seconds.append(seconds)
         self.made.append(made)
         self.codes.append(code)
         self.end += 1
@@ -75,10 +77,10 @@ class Recording:
         return self.first_slot[-1] - self.first_slot[position - self.start]
 
     def first_slots(self, position: int) -> dict[int, int]:
-        """For each page number, the first slot in which it appears from `position` on."""
+        """For each page's name, the first slot in which it appears from `position` on."""
         first = self.first_slot[position - self.start]
-        numbers = self.numbers[first - self.slot_start :]
-        return dict(zip(reversed(numbers), reversed(range(first, first + len(numbers))), strict=True))
+        names = self.names[first - self.slot_start :]
+        return dict(zip(reversed(names), reversed(range(first, first + len(names))), strict=True))
 
     def position_of(self, slot: int) -> int:
         return self.start + bisect.bisect_right(self.first_slot, slot) - 1
@@ -86,15 +88,15 @@ class Recording:
     def is_whole(self) -> bool:
         """False if an interrupt has left an operator half written."""
         count, slots = self.end - self.start, self.first_slot[-1] - self.slot_start
-        rows = len(self.codes), len(self.made), len(self.clock) - 1, len(self.first_slot) - 1
-        return rows == (count,) * 4 and len(self.numbers) == len(self.next_uses) == slots
+        rows = len(self.codes), len(self.seconds), len(self.made), len(self.clock) - 1, len(self.first_slot) - 1
+        return rows == (count,) * 5 and len(self.names) == len(self.next_uses) == slots
 
     def _drop_older_half(self) -> None:
         count = len(self.codes) // 2
         slots = self.first_slot[count] - self.slot_start
-        for column in (self.codes, self.clock, self.made, self.first_slot):
+        for column in (self.codes, self.clock, self.seconds, self.made, self.first_slot):
             del column[:count]
-        del self.numbers[:slots], self.next_uses[:slots]
+        del self.names[:slots], self.next_uses[:slots]
         self.start += count
         self.slot_start += slots
         self._places = {code: places for code, places in self._places.items() if places[-1] >= self.start}

@@ -6,6 +6,7 @@ of its own instead, from each operator's estimated cost, with the moments at whi
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from autoplace.paging.page import HERE, OUT, Page
@@ -19,6 +20,9 @@ _CAUTION = 0.8  # compute is taken to be this much shorter than estimated, so th
 _SOON = 3  # a page that is due within so many operators is not worth listing as a victim
 _RENEWAL_CREDIT = 64  # the pages and slots that each operator earns for renewing the dues
 _SAME_SIZES = 32  # operators of the recorded size, after which a batch is taken to be of that size
+_LAPS = 2  # of uploads, each as large as all pages, after which an anchored weight that was not used counts as idle
+
+Pages = list[Page | None]
 
 
 class Schedule:
@@ -27,6 +31,7 @@ class Schedule:
         self.is_stale = True  # the dues must be worked out afresh
         self.leaving_bytes = 0
         self.now = self.computing = 0.0  # the clock, and the part of it that was compute
+        self.aftermath = 0.0  # the seconds of unrecorded operators that are expected to follow the current one
         self._up_free = self._down_free = 0.0
         self._pace = self._growth = 1.0  # this batch's seconds and bytes, over the recorded one's
         self._same_sizes = self._credit = self._renewed_at = 0
@@ -37,7 +42,8 @@ class Schedule:
     def _start_recording(self) -> None:
         self.recording = Recording()
         self.cursor = Cursor(self.recording)
-        self._renewed_at = 0
+        self._renewed_at = self._lap_bytes = 0
+        self._laps = collections.deque([0], maxlen=_LAPS + 1)  # the positions at which they began
         for page in self._pages.values():
             page.born = page.last_use = 0
             page.last_slot, page.due = -1, None
@@ -50,7 +56,7 @@ class Schedule:
             self._start_recording()
         recording, cursor = self.recording, self.cursor
         position = cursor.find(code, is_landmark)
-        self._credit += _RENEWAL_CREDIT
+        self._credit, self.aftermath = self._credit + _RENEWAL_CREDIT, 0.0
         if self.is_stale or cursor.has_jumped or len(self._victims) > 4 * len(self._pages) + 1024:
             self._renew()
         if position is None:
@@ -58,13 +64,23 @@ class Schedule:
         if position >= self._renewed_at:
             self._renew()
         index = position - recording.start
-        if seconds and (recorded := recording.clock[index + 1] - recording.clock[index]) > 0:
+        if seconds and (recorded := recording.seconds[index]) > 0:
             self._pace = seconds / recorded
+        self.aftermath = self._pace * (recording.clock[index + 1] - recording.clock[index] - recording.seconds[index])
         return position, int(recording.made[index] * self._growth)
 
-    def end(self, code: int, position: int | None, seconds: float, made: int, pages: Sequence[Page | None]) -> None:
-        """The operator has run, with these operands and results. Each is now due where its counterpart was."""
-        recording = self.recording
+    def pass_time(self, seconds: float) -> None:
+        """Operators that use no page have run since the last recorded one."""
+        self.now += seconds
+        self.computing += seconds
+        self.recording.clock[-1] += seconds
+
+    def end(self, code: int, position: int | None, seconds: float, made: int, used: Pages, grown: Pages) -> None:
+        """The operator has run, and `used` are its operands and results. Each is now due where its counterpart was.
+
+        So are the pages that have `grown` up meanwhile, if as many did last time.
+        """
+        recording, pages = self.recording, used + grown
         recording.add(code, seconds, made, pages)
         self.now += seconds
         self.computing += seconds
@@ -73,7 +89,8 @@ class Schedule:
             next_uses = recording.next_uses_at(position)
             self._note_growth(made, recording.made[position - recording.start])
         if len(next_uses) != len(pages):
-            next_uses = [0] * len(pages)
+            known = next_uses[: len(used)] if len(next_uses) >= len(used) else ()
+            next_uses = [*known, *[0] * (len(pages) - len(known))]
         soon = (position or 0) + _SOON
         for page, next_use in zip(pages, next_uses, strict=True):
             if page is not None and page.state is HERE:
@@ -107,7 +124,7 @@ class Schedule:
         if position is not None:
             first_slots = recording.first_slots(position)
             for page in self._pages.values():
-                self._renew_due(page, position, first_slots.get(page.number))
+                self._renew_due(page, position, first_slots.get(page.name))
         cursor.jumped, cursor.has_jumped, self._renewed_at = 0, False, recording.end
         self._leaving = {page: None for page in self._leaving if page.state is HERE and page.copy is not None}
         self.leaving_bytes = sum(page.nbytes for page in self._leaving)
@@ -133,6 +150,10 @@ class Schedule:
         page.born = page.last_use = self.recording.end
         self._victims.add(page)
 
+    def relist(self, page: Page) -> None:
+        """The page is on the device, and its role has changed."""
+        self._victims.add(page)
+
     def remove(self, page: Page) -> None:
         self.recording.note_death(page)
         self.forget(page)
@@ -146,7 +167,12 @@ class Schedule:
         self._victims.discard(page)
         page.due = None
 
-    def fetched(self, page: Page) -> None:
+    def fetched(self, page: Page, lap: int) -> None:
+        """`lap` is the bytes of all the device's pages."""
+        self._lap_bytes += page.nbytes
+        if self._lap_bytes >= lap:
+            self._laps.append(self.recording.end)
+            self._lap_bytes = 0
         self._wanted.discard(page)
         page.returns += 1
         page.ready_at = self._up_free = max(self._up_free, self.now) + page.nbytes / self.rates.link
@@ -180,7 +206,7 @@ class Schedule:
 
     def victim(self, held: Collection[int], in_favour_of: Page | None = None) -> Page | None:
         """The page to evict now. For the sake of a prefetch, only one that is needed later and delays nothing."""
-        best = self._victims.best(held, self._leaving, self.cursor.position or 0, self.recording.end)
+        best = self._best(held, is_needed=in_favour_of is None)
         first = next((page for page in self._leaving if page.key not in held), None)
         ready = [page for page in (first, best) if page is not None and self._can_go_at_once(page)]
         if not ready:
@@ -197,10 +223,14 @@ class Schedule:
     def is_needed_after(self, page: Page, other: Page) -> bool:
         return self._distance(page) > self._distance(other)
 
+    def can_make_way(self, page: Page, other: Page) -> bool:
+        return page.due is None or self._distance(page) > 2 * max(
+            self._distance(other) * (other.due is not None), _SOON
+        )
+
     def page_to_save(self, held: Collection[int]) -> Page | None:
         """The next victim, to be copied out ahead of need. None if it would be wanted back before that is done."""
-        position = self.cursor.position or 0
-        page = self._victims.best(held, self._leaving, position, self.recording.end)
+        page = self._best(held, is_needed=False)
         if page is None or self._distance(page) <= 4 * _SOON:
             return None
         self._victims.discard(page)
@@ -223,6 +253,18 @@ class Schedule:
         """The pages that are out, in the order in which they are expected to be used."""
         self._wanted.first(self.cursor.position or 0)
         return self._wanted.in_order()
+
+    def _best(self, held: Collection[int], is_needed: bool) -> Page | None:
+        """An anchored weight in use leaves only if its room `is_needed` now, and nothing has been chosen to leave."""
+        cursor, now = self.cursor.position or 0, self.recording.end
+        loose, anchored = self._victims.best(held, self._leaving, cursor, now)
+        if anchored is None:
+            return loose
+        if anchored.due is None and anchored.last_use < self._laps[0]:  # such as an encoder's, after its work is done
+            return anchored
+        if not is_needed or self._leaving:
+            return loose
+        return anchored if loose is None or self._distance(loose) <= _SOON < self._distance(anchored) else loose
 
     def _can_go_at_once(self, page: Page) -> bool:
         return page.copy is not None and page.ready_at <= self.now
