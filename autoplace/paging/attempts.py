@@ -113,10 +113,10 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         for card in cards:
             ledger.promote(card, born_by=math.inf)
             card.note_setback()
-            if card.room >= asked:  # there is room in sum, so it is in pieces
-                card.is_fragmented = True
-                if operation.was_expected:
-                    card.lower_budget()
+            if (
+                card.room >= asked and operation.was_expected and card.schedule.is_repeating
+            ):  # there is room in sum, so it is in pieces
+                card.lower_budget()
     if not was_busy:
         yield
     for card in cards if asked else ():

@@ -17,6 +17,7 @@ class Capacity:
     def __init__(self, device: torch.device, limit: int | None) -> None:
         self.device, self.limit = device, limit
         self.nbytes = 0
+        self.flushes = 0  # how often the allocator has had to empty its cache, which waits for the device
         self._backend = torch.get_device_module(device.type)
         self._own_share: float | None = None  # the share that is set, if it was set here
         self._scripts_share = 1.0
@@ -26,7 +27,10 @@ class Capacity:
             self.enforce()
 
     def allocated(self) -> int:
-        return int(torch.accelerator.memory_allocated(self.device.index))
+        """It also reads `flushes`, which costs no more."""
+        statistics = torch.accelerator.memory_stats(self.device.index)
+        self.flushes = statistics.get("num_alloc_retries", 0)
+        return int(statistics.get("allocated_bytes.all.current", 0))
 
     def read(self) -> None:
         """Ask the device again. Other programs come and go, and the script may set a share of its own."""

@@ -39,8 +39,9 @@ _SHARE_STEP = 0.02
 _PAUSE = 32  # operators without a prefetch after one has failed, since the same one would fail again
 _LEAD = 0.1  # of the budget: how much is copied out before its room is needed
 _READINGS = 64  # the allocator is asked this often while a budget's worth is allocated
-_PAGE_DISCOUNT = 8  # and so many times less often for pages, whose bytes are known
+_PAGE_DISCOUNT = 32  # and so many times less often for pages, whose bytes are known
 _PAGES = 8192  # a storage below this part of the capacity is not worth moving
+_BYTES_PER_LOOK = 128 << 10  # for each page
 _FOLLOWING = 64
 _SMALLEST_PAGE, _ALWAYS_A_PAGE = 512, 1 << 20
 
@@ -63,7 +64,7 @@ class Card:
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
         self.evictions = 0
-        self.is_fragmented = False
+        self._layout = segments.Layout(device)
         self._next_prefetch = 0  # a position of the schedule
         self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
         self._share, self._host, self._resting, self._speeds = _FIRST_SHARE, host, resting, speeds
@@ -115,6 +116,15 @@ class Card:
         self.nursery.fit(self.budget)
         self.other = self.capacity.allocated() - self.resident - self.nursery.nbytes
         self.until_reading = self.budget // _READINGS
+
+    def measure_and_adapt(self) -> None:
+        """The allocator may have emptied its cache, and then found the memory. A repeating program needs more slack."""
+        flushes = self.capacity.flushes
+        self.measure()
+        if self.capacity.flushes > flushes:
+            self._read_layout()
+            if self.schedule.is_repeating:
+                self.lower_budget()
 
     def recount(self) -> None:
         """Start again from the pages themselves, after an error may have left a sum half updated."""
@@ -189,14 +199,19 @@ class Card:
         self.capacity.read()
         self.capacity.enforce()
         self.recount()
+        self._read_layout()
+
+    def _read_layout(self) -> None:
+        here = [page for page in self.pages.values() if page.state is not OUT]
+        self._layout.read([*here, *list(self.nursery.members.values())], self.capacity.nbytes)
 
     def gather_free_memory(self) -> None:
         """Trade the allocator's free segments for a few large ones."""
         self.capacity.empty_cache()
         segments.reserve(self.device, self.budget - self.capacity.reserved())
+        self._read_layout()
 
     def lower_budget(self) -> None:
-        self.is_fragmented = True
         self._share = max(self._share - _SHARE_STEP, _LOWEST_SHARE)
         self.measure()
 
@@ -281,8 +296,7 @@ class Card:
 
     def clear_a_piece(self, nbytes: int, held: Held) -> bool:
         """Evict the pages that keep the allocator from having `nbytes` in one piece. False if none could be named."""
-        here = [(page(), page) for page in self.pages.values() if page.state is HERE and page.key not in held]
-        movable = {storage_api.address_of(storage): page for storage, page in here if storage is not None}
+        movable = [page for page in self.pages.values() if page.state is HERE and page.key not in held]
         in_the_way = segments.pages_in_the_way(self.device, nbytes, movable)
         with contextlib.suppress(HostIsFull):
             for page in in_the_way:
@@ -293,17 +307,39 @@ class Card:
         """An operator needs it. Room for it has not been made yet."""
         if self.room < page.nbytes and (twin := self._twin_for(page, held)) is not None:
             self.evict(twin)
-        self.make_room(page.nbytes, held)
+        else:
+            self.make_room(page.nbytes, held)
+            self.find_a_piece(page.nbytes, held)
         self.fetch(page)
+
+    def find_a_piece(self, nbytes: int, held: Held, in_favour_of: Page | None = None) -> bool:
+        """See that the allocator has `nbytes` in one piece, before it fails and empties its cache. False if not."""
+        if not self.is_worth_a_look(nbytes):
+            return True
+        here = [page for page in self.pages.values() if page.state is not OUT]
+        rows = self._layout.rows_to_clear(nbytes, [*here, *list(self.nursery.members.values())], held)
+        if rows is None:
+            return True
+        row = self.schedule.best_to_clear(rows, in_favour_of)
+        with contextlib.suppress(HostIsFull):
+            for page in row:
+                self.evict(page)
+        return bool(row)
+
+    def is_worth_a_look(self, nbytes: int) -> bool:
+        """Looking for a piece takes a pass over the pages, so it is kept for what takes far longer to upload."""
+        return self._layout.is_known and nbytes >= _BYTES_PER_LOOK * len(self.pages)
 
     def look_ahead(self, expected: int, seconds: float, held: Callable[[], Held]) -> None:
         """Start the copies that should run beside an operator which takes `seconds` and makes `expected` bytes."""
         try:
             is_pausing = 0 < self._next_prefetch - self.schedule.recording.end <= _PAUSE
             while not is_pausing and (page := self.schedule.page_to_prefetch(seconds)) is not None:
-                if not self._room_without_delay(page, expected, held()):
+                self.schedule.headroom = min(self.schedule.headroom, int(_LEAD * self.budget))
+                if not self._room_without_delay(page, expected + self.schedule.headroom, held()):
                     break
                 self.fetch(page)
+                self.schedule.prefetched(page)
             while self.evictions and self.room - expected + self.schedule.leaving_bytes < _LEAD * self.budget:
                 page = self.schedule.page_to_save(held())
                 if page is None:
@@ -325,7 +361,7 @@ class Card:
             if page is None:
                 return False
             self.evict(page)
-        return True
+        return self.find_a_piece(wanted.nbytes, held, in_favour_of=wanted)
 
     def _twin_for(self, wanted: Page, held: Held) -> Page | None:
         """A page of the same size, whose block `wanted` can take. It has its copy, and is needed much later."""

@@ -21,6 +21,7 @@ from autoplace.transfer.pinned import LARGEST_SLAB
 _PINNED_SHARE_OF_LIMIT = 0.75
 _SPARE_SHARE_OF_RAM = 0.05
 _CACHED_SHARE_OF_LIMIT, _UNCACHED_SHARE_OF_RAM = 0.9, 0.2
+_ROOMIEST_SLAB = 2 * LARGEST_SLAB  # for pages of which only one would fit in a usual slab
 _FRESH_FOR = 0.25  # seconds, for a reading of the free RAM, which takes longer than an operator
 FIRST_PATIENCE = 64  # operators, for which an empty slab is kept
 
@@ -170,9 +171,9 @@ class HostPool:
 
     def _add_slab(self, nbytes: int) -> bool:
         """Prefer a slab with room for several such pages, so that its rest is a small part of it."""
-        roomy = min(max(pinned.power_of_two(4 * nbytes), self._usual_slab), LARGEST_SLAB)
+        roomy = min(max(pinned.power_of_two(3 * nbytes), self._usual_slab), _ROOMIEST_SLAB)
         for size in (roomy, pinned.power_of_two(nbytes)):
-            slab = self.host.pin(size) if nbytes <= size <= LARGEST_SLAB else None
+            slab = self.host.pin(size) if nbytes <= size <= _ROOMIEST_SLAB else None
             if slab is not None:
                 self._slabs[number := next(self._numbers)] = slab
                 self._free.give(self._whole(number))

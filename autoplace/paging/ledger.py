@@ -200,7 +200,7 @@ class Ledger:
                 if self.is_busy:
                     self.settle()
                     if card.until_reading < 0:
-                        card.measure()
+                        card.measure_and_adapt()
                     self.promote(card)
                     if card.room < 0:
                         card.make_room(card.nursery.largest, self.holds.keys())

@@ -16,7 +16,7 @@ _LARGEST = 1 / 64  # of the budget, so that making one unforeseen cannot exceed 
 _MOST = 1 / 4  # of the budget, for all of them
 
 
-class _Young(weakref.ref[UntypedStorage]):
+class Young(weakref.ref[UntypedStorage]):
     __slots__ = ("born", "key", "nbytes")
     born: int  # a position of the schedule
     key: int
@@ -27,7 +27,7 @@ class Nursery:
     """Threads add to it without the ledger's lock, and storages die anywhere. So each change is one step."""
 
     def __init__(self) -> None:
-        self.members: dict[int, _Young] = {}  # by key, oldest first
+        self.members: dict[int, Young] = {}  # by key, oldest first
         self.nbytes = 0
         self.largest = self.most = 0  # bytes
         self.operators, self.seconds = 0, 0.0  # that have run since the last recorded operator
@@ -38,7 +38,7 @@ class Nursery:
         self.nbytes = sum([young.nbytes for young in list(self.members.values())])
 
     def add(self, storage: UntypedStorage, key: int, nbytes: int, position: int) -> None:
-        young = _Young(storage, self._on_death)
+        young = Young(storage, self._on_death)
         young.key, young.nbytes, young.born = key, nbytes, position
         self.members[key] = young
         self.nbytes += nbytes
@@ -66,6 +66,6 @@ class Nursery:
         seconds, self.seconds, self.operators = self.seconds, 0.0, 0
         return seconds
 
-    def _on_death(self, young: _Young) -> None:
+    def _on_death(self, young: Young) -> None:
         if self.members.get(young.key) is young:
             self.remove(young.key)

@@ -154,7 +154,7 @@ class Operation:
     def _prepare(self, card: Card, seconds: float, expected: int, is_first_try: bool) -> None:
         card.copier.note_stream()
         if card.until_reading < 0:
-            card.measure()
+            card.measure_and_adapt()
         if card.copier.pool.empty_since:
             card.return_empty_slabs()
         index, schedule = card.device.index, card.schedule
@@ -168,6 +168,8 @@ class Operation:
         arrival = max([page.ready_at for page in pages if page.arrival is not None], default=0.0)
         if self.is_recorded and is_first_try:  # later, a prefetch would take the room that was made for the operator
             card.look_ahead(expected, max(arrival - schedule.now, 0.0) + seconds + schedule.aftermath, self.held)
+        if card.is_worth_a_look(expected):
+            card.find_a_piece(expected, self.held())
         written: Any = () if self.operator.written == [] else self._written_keys()
         for page in pages:
             if page.copy is not None or page.arrival is not None or written:

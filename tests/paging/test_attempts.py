@@ -143,11 +143,10 @@ def test_fragments_are_joined_before_giving_up():
     exactly(operand.repeat(13)[-4096:], WANT)
 
 
-def test_on_a_fragmented_device_pages_trade_places_with_their_own_size():
+def test_pages_trade_places_with_their_own_size():
     paging()
     weights = [torch.nn.Parameter(values(count), requires_grad=False) for count in [1024, 1024, 4096, 2048] * 16]
-    card, sizes = MODE.ledger.cards[0], []
-    card.is_fragmented = True
+    sizes = []
     for step in range(5):
         for weight in weights:
             weight[None] @ weight[:, None]

@@ -20,6 +20,7 @@ _CAUTION = 0.8  # compute is taken to be this much shorter than estimated, so th
 _SOON = 3  # a page that is due within so many operators is not worth listing as a victim
 _RENEWAL_CREDIT = 64  # the pages and slots that each operator earns for renewing the dues
 _SAME_SIZES = 32  # operators of the recorded size, after which a batch is taken to be of that size
+_HEADROOM_KEPT = 0.98  # after each lap
 _LAPS = 2  # of uploads, each as large as all pages, after which an anchored weight that was not used counts as idle
 
 Pages = list[Page | None]
@@ -37,6 +38,8 @@ class Schedule:
         self._same_sizes = self._credit = self._renewed_at = 0
         self._victims, self._wanted = Victims(), Wanted()
         self._leaving: dict[Page, None] = {}  # chosen to leave and copied out, but still on the device
+        self._early: set[Page] = set()  # prefetched, and not used yet
+        self.headroom = 0  # the bytes that prefetches leave free, since new tensors have pushed earlier ones out again
         self._start_recording()
 
     def _start_recording(self) -> None:
@@ -49,6 +52,11 @@ class Schedule:
             page.last_slot, page.due = -1, None
 
     # Following the program
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether it has been through its pages at least once, and does again what it did before."""
+        return len(self._laps) > 1 and not self.cursor.is_lost
 
     def begin(self, code: int, is_landmark: bool, seconds: float) -> tuple[int | None, int | None]:
         """An operator is about to run. Returns its recorded position, and the bytes that it is expected to make."""
@@ -94,6 +102,7 @@ class Schedule:
         soon = (position or 0) + _SOON
         for page, next_use in zip(pages, next_uses, strict=True):
             if page is not None and page.state is HERE:
+                self._early.discard(page)
                 if page in self._leaving:
                     self._stays(page)
                 if next_use:
@@ -165,6 +174,7 @@ class Schedule:
         if page in self._leaving:
             self._stays(page)
         self._victims.discard(page)
+        self._early.discard(page)
         page.due = None
 
     def fetched(self, page: Page, lap: int) -> None:
@@ -172,18 +182,24 @@ class Schedule:
         self._lap_bytes += page.nbytes
         if self._lap_bytes >= lap:
             self._laps.append(self.recording.end)
-            self._lap_bytes = 0
+            self._lap_bytes, self.headroom = 0, int(self.headroom * _HEADROOM_KEPT)
         self._wanted.discard(page)
         page.returns += 1
         page.ready_at = self._up_free = max(self._up_free, self.now) + page.nbytes / self.rates.link
         page.last_use = max(page.last_use, self.recording.end - 1)
         self._victims.add(page)
 
+    def prefetched(self, page: Page) -> None:
+        self._early.add(page)
+
     def saved(self, page: Page) -> None:
         page.ready_at = self._down_free = max(self._down_free, self.now) + page.nbytes / self.rates.link
 
     def evicted(self, page: Page) -> None:
         self.await_copy(page)
+        if page in self._early:
+            self._early.remove(page)
+            self.headroom += page.nbytes // 4
         if page in self._leaving:
             self._stays(page)
         self._victims.discard(page)
@@ -222,6 +238,16 @@ class Schedule:
 
     def is_needed_after(self, page: Page, other: Page) -> bool:
         return self._distance(page) > self._distance(other)
+
+    def best_to_clear(self, rows: Iterable[list[Page]], in_favour_of: Page | None) -> list[Page]:
+        """The row of pages that will be missed least. For a prefetch, all must have copies and be needed later."""
+
+        def merit(row: list[Page]) -> tuple[bool, float]:
+            return all(page.copy is not None for page in row), min(map(self._distance, row)) / len(row) ** 0.5
+
+        if in_favour_of is not None:
+            rows = [row for row in rows if all(x.copy is not None and self.can_make_way(x, in_favour_of) for x in row)]
+        return max(rows, key=merit, default=[])
 
     def can_make_way(self, page: Page, other: Page) -> bool:
         return page.due is None or self._distance(page) > 2 * max(
