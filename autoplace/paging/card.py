@@ -64,7 +64,7 @@ class Card:
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
         self.evictions = 0
-        self._layout = segments.Layout(device)
+        self._layout = segments.Stretches(device)
         self._next_prefetch = 0  # a position of the schedule
         self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
         self._share, self._host, self._resting, self._speeds = _FIRST_SHARE, host, resting, speeds
@@ -108,7 +108,8 @@ class Card:
         traffic, schedule = (self.copier.uploaded, self.copier.downloaded, self.evictions), self.schedule
         position, expected = schedule.recording.end, schedule.cursor.position
         positions = position, 0 if expected is None else position - expected, self.latest_use_of_evicted
-        return Reading(*sizes, *traffic, *positions, schedule.now, schedule.computing)
+        seconds = schedule.now + self.copier.waited_for_files
+        return Reading(*sizes, *traffic, *positions, seconds, schedule.computing)
 
     def measure(self) -> None:
         self.budget = int(self._share * self.capacity.nbytes)
@@ -408,11 +409,12 @@ class Card:
         return sum(x.nbytes for x in self.pages.values() if isinstance(x.copy, FileCopy) and not x.copy.reads)
 
     def return_empty_slabs(self, after_weights_died: bool = False) -> None:
-        """Slabs that held a deleted model will not be missed, so they go at once."""
+        """Slabs that held a deleted model will not be missed, so they go at once. Others await a pause."""
         pool = self.copier.pool
         overdue = pool.overdue_slabs(self.schedule.recording.end, is_urgent=after_weights_died)
-        if overdue:
+        if overdue and after_weights_died:
             self.copier.finish()
+        if overdue and self.copier.is_idle():
             pool.return_slabs(overdue, may_be_missed=not after_weights_died)
 
     # Last resorts

@@ -46,6 +46,10 @@ class Copier:
     def reader(self) -> Reader:
         return Reader(self.pool.host, self.pool.device_bytes)
 
+    @property
+    def waited_for_files(self) -> float:
+        return self.reader.waited if "reader" in vars(self) else 0.0
+
     def knows_stream(self) -> bool:
         return self._read_stream(self.device.index) in self._compute
 
@@ -134,6 +138,9 @@ class Copier:
         """A copy's bytes, once they have arrived."""
         self._down.synchronize()
         return copy.read()
+
+    def is_idle(self) -> bool:
+        return bool(self._up.query() and self._down.query())
 
     def finish(self) -> None:
         """Wait on the host for every copy."""

@@ -114,7 +114,7 @@ class HostPool:
 
     def __init__(self, host: Host, device_bytes: int) -> None:
         self.host, self.device_bytes = host, device_bytes
-        self.position = 0  # of the device's operators, as `return_empty_slabs` was last told
+        self.position = 0  # of the device's operators, as `overdue_slabs` was last told
         self.empty_since: dict[int, float] = {}  # a position for each empty slab, by its number
         self._free = Extents()
         self._slabs: dict[int, Tensor] = {}
@@ -171,7 +171,7 @@ class HostPool:
 
     def _add_slab(self, nbytes: int) -> bool:
         """Prefer a slab with room for several such pages, so that its rest is a small part of it."""
-        roomy = min(max(pinned.power_of_two(3 * nbytes), self._usual_slab), _ROOMIEST_SLAB)
+        roomy = min(max(pinned.power_of_two(4 * nbytes), self._usual_slab), _ROOMIEST_SLAB)
         for size in (roomy, pinned.power_of_two(nbytes)):
             slab = self.host.pin(size) if nbytes <= size <= _ROOMIEST_SLAB else None
             if slab is not None:

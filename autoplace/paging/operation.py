@@ -18,6 +18,7 @@ from autoplace.paging.schedule.costs import seconds_to_make
 
 _WORKSPACE = 3  # times its operands, is left free for a convolution
 _LARGEST_WORKSPACE = 1 / 4  # of the budget
+_SURPRISE = 2  # times the guess from its operands, is the most that a larger batch is expected to make
 _LANDMARK_RETURNS = 2  # a tensor that comes back so often is a landmark, like a weight, although it is no Parameter
 
 
@@ -146,6 +147,9 @@ class Operation:
             )
             expected = 0 if goes_elsewhere else operator.guess_bytes(self.args, self.kwargs, self.tensors)
             expected = expected if expected <= card.budget else 0  # it will fail or is wrong, so evict nothing for it
+        elif expected and card.schedule.growth > 1:  # the guess is a check, since a wrong match looks like growth
+            guess = operator.guess_bytes(self.args, self.kwargs, self.tensors)
+            expected = max(expected, min(int(expected * card.schedule.growth), _SURPRISE * guess))
         expected = max(expected, operator.expected_bytes or 0)
         if operator.is_convolution:
             expected += workspace_for(self.tensors, card)

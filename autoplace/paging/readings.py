@@ -20,7 +20,7 @@ class Reading(NamedTuple):
     position: int = 0  # how many operators it has recorded
     repeats_every: int = 0  # so many operators; 0 if the program is not known to repeat
     latest_use_of_evicted: int = -1  # a position
-    seconds: float = 0.0  # on the schedule's clock, which is an estimate
+    seconds: float = 0.0  # on the schedule's clock, which is an estimate, and the waits for files
     computing: float = 0.0  # the part of those that was compute
 
 

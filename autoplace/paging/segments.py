@@ -33,10 +33,10 @@ def reserve(device: torch.device, nbytes: int) -> None:
         [torch.empty(int(share * max(nbytes, 0)), dtype=torch.uint8, device=device) for share in _SHARES]
 
 
-class Layout:
+class Stretches:
     """The stretches of the segments in which pages and young tensors may lie, as of the latest `read`.
 
-    It may be out of date. Then a page leaves for nothing, or the allocator fails and the layout is read again.
+    They may be out of date. Then a page leaves for nothing, or the allocator fails and they are read again.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autoplace
 from autoplace._torch import storage_api
+from autoplace.paging import nursery
 from autoplace.paging.mode import MODE
 from autoplace.testing import simulate
 from tests.paging.support import SPEEDS, exactly, on_host, small_devices
@@ -150,13 +151,14 @@ def check(seed, devices=1):
     want, peak = play(seed, dropout), simulation.peak_bytes[simulation.devices[0]]
     simulation = small_devices(max(draw.uniform(0.2, 0.6) * peak, 64 << 10), devices)
     can_mirror, storage_api.CAN_MIRROR = storage_api.CAN_MIRROR, storage_api.CAN_MIRROR and draw.random() < 0.5
+    largest, nursery._LARGEST = nursery._LARGEST, draw.choice([nursery._LARGEST, 1 / 16])  # so that some are young
     try:
         with autoplace.enable(speeds=SPEEDS) as session, simulation.timeline(**SPEEDS) as timeline:
             got = play(seed, dropout)
             paged = sum(card.copier.downloaded for card in MODE.ledger.cards.values() if card.is_started)
             gc.collect()
     finally:
-        storage_api.CAN_MIRROR = can_mirror
+        storage_api.CAN_MIRROR, nursery._LARGEST = can_mirror, largest
     assert not timeline.races, timeline.races[0]
     if devices == 1:
         exactly(got, want)

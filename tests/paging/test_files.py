@@ -87,10 +87,10 @@ def test_weights_larger_than_device_and_host_together(loader, path, weights):
 
 
 def test_weights_that_are_copied_into_a_model(path, weights):
-    paging(128 * KIB)
+    paging(128 * KIB, memory={"cpu": 1024 * KIB})
     loaded = into_existing(path)
-    page_everything_out()
-    assert all(isinstance(page_of(x).copy, FileCopy) for x in loaded.values())
+    without_a_file = [torch.ones(64, 64, device=0) for _ in range(48)]
+    assert sum(isinstance(page_of(x).copy, FileCopy) for x in loaded.values()) >= len(without_a_file) - 8
     exactly(loaded, weights)
 
 
@@ -216,7 +216,7 @@ def test_a_file_that_another_program_changes_gives_an_error(damage, words, path,
     page_everything_out()
     damage(path)
     with pytest.raises(autoplace.PlacementError, match=f"w.safetensors has been {words}"):
-        loaded["w00"].sum()
+        [x.sum() for x in loaded.values()]
     descriptor = os.open(path, os.O_WRONLY)
     os.write(descriptor, contents)
     os.close(descriptor)

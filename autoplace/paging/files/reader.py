@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -26,6 +27,7 @@ class Reader:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
             host.used += nbytes
         self._buffer = buffer
+        self.waited = 0.0  # seconds, for reads that had not ended when they were needed
         self._free = Extents()
         self._free.give(Extent(nbytes, 0, 0))
         self._bytes = self._buffer.numpy()
@@ -49,7 +51,9 @@ class Reader:
             if not self._start(copy, uploads_to_leave=0):
                 return None
         extent, reading = self._ahead[copy]
-        if reading.exception() is not None:
+        began, error = time.perf_counter(), reading.exception()
+        self.waited += time.perf_counter() - began
+        if error is not None:
             self._drop_ahead()
             reading.result()
         return self._buffer[extent.offset : extent.offset + copy.nbytes]

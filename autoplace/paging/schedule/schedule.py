@@ -34,7 +34,7 @@ class Schedule:
         self.now = self.computing = 0.0  # the clock, and the part of it that was compute
         self.aftermath = 0.0  # the seconds of unrecorded operators that are expected to follow the current one
         self._up_free = self._down_free = 0.0
-        self._pace = self._growth = 1.0  # this batch's seconds and bytes, over the recorded one's
+        self._pace = self.growth = 1.0  # this batch's seconds and bytes, over the recorded one's
         self._same_sizes = self._credit = self._renewed_at = 0
         self._victims, self._wanted = Victims(), Wanted()
         self._leaving: dict[Page, None] = {}  # chosen to leave and copied out, but still on the device
@@ -59,7 +59,7 @@ class Schedule:
         return len(self._laps) > 1 and not self.cursor.is_lost
 
     def begin(self, code: int, is_landmark: bool, seconds: float) -> tuple[int | None, int | None]:
-        """An operator is about to run. Returns its recorded position, and the bytes that it is expected to make."""
+        """An operator is about to run. Returns its recorded position, and the bytes that it made there."""
         if self.is_stale and not self.recording.is_whole():
             self._start_recording()
         recording, cursor = self.recording, self.cursor
@@ -75,7 +75,7 @@ class Schedule:
         if seconds and (recorded := recording.seconds[index]) > 0:
             self._pace = seconds / recorded
         self.aftermath = self._pace * (recording.clock[index + 1] - recording.clock[index] - recording.seconds[index])
-        return position, int(recording.made[index] * self._growth)
+        return position, recording.made[index]
 
     def pass_time(self, seconds: float) -> None:
         """Operators that use no page have run since the last recorded one."""
@@ -118,9 +118,9 @@ class Schedule:
         if made == recorded:
             self._same_sizes += made > 0
             if self._same_sizes > _SAME_SIZES:
-                self._growth = 1.0
+                self.growth = 1.0
         elif made and recorded:
-            self._growth, self._same_sizes = max(made / recorded, 1.0), 0
+            self.growth, self._same_sizes = max(made / recorded, 1.0), 0
 
     def _renew(self) -> None:
         """Predict each page's next use again. This scans all pages, so it waits until enough operators have paid."""
