@@ -109,8 +109,10 @@ def paged_row(row):
     ours = run(row._replace(target=None), "launcher")
     cells = [multiple(row, "launcher")]
     if isinstance(ours, str):
-        return [*cells, "", "", "", "", ""], False
-    cells += [f"{ours['python_seconds']:.2f}", f"{ours['host_gib']:.0f}"]
+        return [*cells, *[""] * 7], False
+    alone = run(Row(row.job, LARGE_CARD), "whole")["python_seconds"]
+    cells += [f"{ours['python_seconds']:.2f} / {alone:.2f}", f"{ours['up_gb']:.0f}", f"{ours['flushes']:.1f}"]
+    cells.append(f"{ours['host_gib']:.0f}")
     # These do not look at the RAM, so one run serves every amount of it.
     for way in ("stream", "accelerate", "groups"):
         result = run(row._replace(target=None, ram=ANY_RAM), way)
@@ -119,9 +121,10 @@ def paged_row(row):
     return cells, ours["seconds"] <= (row.target or float("inf")) * reference(row)
 
 
+COSTS = ["Python, s: paged / alone", "Uploaded, GB", "Flushes", "RAM, GiB"]
 TABLES = {
     "planned": (PLANNED, planned_row, ["Plan", "One cut", "accelerate", "Estimated time", "Planned peaks"]),
-    "paged": (PAGED, paged_row, ["Launcher", "Python, s", "RAM, GiB", "`stream=`", "accelerate", "diffusers' groups"]),
+    "paged": (PAGED, paged_row, ["Launcher", *COSTS, "`stream=`", "accelerate", "diffusers' groups"]),
 }
 
 

@@ -5,7 +5,8 @@ Every tensor stays on the device that the program asked for. Only its bytes leav
 
 - `Page`: where are this storage's bytes?
 - `Ledger`: which page is this tensor in? It is for the whole process, and has the one lock.
-- `Card`: what should leave this device, or return to it? Its `schedule/` advises, and its `Copier` moves the bytes.
+- `Card`: what is on this device? `room.py` decides what leaves or returns, the card's `schedule/` advises it, and its
+  `Copier` moves the bytes.
 - `Operation`: what does this one operator need, on which cards? `mode.py` makes one, and `attempts.py` runs it.
 
 `guards/` covers what reaches memory without an operator. docs/architecture.md follows one operator through the files.

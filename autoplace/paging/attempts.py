@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from autoplace.errors import OutOfRoomError
-from autoplace.paging import messages
+from autoplace.paging import messages, room
 from autoplace.paging.card import Card
 from autoplace.paging.effects import save_effects
 from autoplace.paging.host import HostIsFull
@@ -121,7 +121,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         yield
     for card in cards if asked else ():
         with ledger.lock:
-            has_helped = card.room >= 0 and card.clear_a_piece(asked, ledger.holds.keys())
+            has_helped = card.room >= 0 and room.clear_a_piece(card, asked, ledger.holds.keys())
         if has_helped:
             yield
     yield from _evict_more(operation, cards, asked)
@@ -152,7 +152,7 @@ def _evict_more(operation: Operation, cards: list[Card], asked: int) -> Iterator
             with ledger.lock:
                 ledger.settle()
                 held = ledger.holds.keys()
-                if not any([card.force_room(bite, held) for card in cards]):  # noqa: C419
+                if not any([room.force(card, bite, held) for card in cards]):  # noqa: C419
                     return
                 if not asked:  # it was not torch's allocator, so the memory must go back to the driver
                     cards[0].capacity.empty_cache()

@@ -1,20 +1,14 @@
-"""One device under paging: what is on it, and making room.
+"""One device under paging: what is on it, and moving one page. `room.py` decides which pages move.
 
-Room is made ahead, to a budget a little below the capacity, because an out-of-memory error is a poor signal: cuDNN
-swallows it and keeps a slower algorithm, and each one empties torch's cache. The allocator is slow to ask, so the
-card adds up its pages, and only now and then measures the rest.
+The allocator is slow to ask, so the card adds up its pages, and only now and then measures the rest.
 
-The allocator may have enough memory in sum and none in one piece, because small tensors move into the blocks that
-large ones have left. Once that has happened, a page that returns takes the block of a page of its own size.
-
-Whoever calls these methods holds the ledger's lock.
+Whoever calls these methods holds the ledger's lock, unless a method says otherwise.
 """
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -25,7 +19,7 @@ from autoplace.paging.capacity import Capacity
 from autoplace.paging.copier import Copier
 from autoplace.paging.files.file_copy import FileCopy
 from autoplace.paging.files.resting import Resting
-from autoplace.paging.host import Host, HostIsFull, HostPool
+from autoplace.paging.host import Host, HostPool
 from autoplace.paging.nursery import Nursery
 from autoplace.paging.page import HERE, OUT, Page
 from autoplace.paging.readings import Reading
@@ -36,16 +30,11 @@ from autoplace.text.progress import Progress
 _FIRST_SHARE = 0.97  # of the capacity, as the budget
 _LOWEST_SHARE = 0.7
 _SHARE_STEP = 0.02
-_PAUSE = 32  # operators without a prefetch after one has failed, since the same one would fail again
-_LEAD = 0.1  # of the budget: how much is copied out before its room is needed
 _READINGS = 64  # the allocator is asked this often while a budget's worth is allocated
 _PAGE_DISCOUNT = 32  # and so many times less often for pages, whose bytes are known
 _PAGES = 8192  # a storage below this part of the capacity is not worth moving
-_BYTES_PER_LOOK = 128 << 10  # for each page
 _FOLLOWING = 64
 _SMALLEST_PAGE, _ALWAYS_A_PAGE = 512, 1 << 20
-
-Held = Collection[int]  # the keys of the pages that must stay
 
 
 class Card:
@@ -55,7 +44,7 @@ class Card:
         self.device = device
         self.capacity = Capacity(device, limit)
         self.pages: dict[int, Page] = {}  # by number
-        self._by_size: dict[int, dict[Page, None]] = {}
+        self.by_size: dict[int, dict[Page, None]] = {}
         self.nbytes = self.resident = 0  # of all its pages, and of those that are on the device
         self.nursery = Nursery()
         self.other = 0  # bytes of all else, when last measured
@@ -64,10 +53,10 @@ class Card:
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
         self.evictions = 0
-        self._layout = segments.Stretches(device)
-        self._next_prefetch = 0  # a position of the schedule
+        self.stretches = segments.Stretches(device)
+        self.next_prefetch = 0  # a position of the schedule
         self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
-        self._share, self._host, self._resting, self._speeds = _FIRST_SHARE, host, resting, speeds
+        self._share, self._host, self.resting, self._speeds = _FIRST_SHARE, host, resting, speeds
         self.arrivals = Arrivals()
         self._first_reads: Progress | None = None
         self.is_started = False
@@ -78,7 +67,7 @@ class Card:
         torch.accelerator.synchronize(self.device.index)
         if not self.is_started:
             self.copier = Copier(self.device, HostPool(self._host, self.capacity.nbytes))
-            self._resting.copiers[self.device.index] = self.copier
+            self.resting.copiers[self.device.index] = self.copier
             self.schedule = Schedule(self.pages, rates_of(self.device, self._speeds, self.capacity.nbytes))
             self.is_started = True
         self.capacity.read()
@@ -123,7 +112,7 @@ class Card:
         flushes = self.capacity.flushes
         self.measure()
         if self.capacity.flushes > flushes:
-            self._read_layout()
+            self._read_stretches()
             if self.schedule.is_repeating:
                 self.lower_budget()
 
@@ -157,7 +146,7 @@ class Card:
     def add(self, page: Page, is_new: bool) -> None:
         """`is_new` says that its memory was allocated after the last measurement."""
         self.pages[page.number] = page
-        self._by_size.setdefault(page.nbytes, {})[page] = None
+        self.by_size.setdefault(page.nbytes, {})[page] = None
         self.nbytes += page.nbytes
         self.resident += page.nbytes
         was_young = self.nursery.remove(page.key)
@@ -190,27 +179,27 @@ class Card:
         page.bury()
 
     def _unlist(self, page: Page) -> None:
-        twins = self._by_size.get(page.nbytes, {})
+        twins = self.by_size.get(page.nbytes, {})
         twins.pop(page, None)
         if not twins:
-            self._by_size.pop(page.nbytes, None)
+            self.by_size.pop(page.nbytes, None)
 
     def note_setback(self) -> None:
         """The device ran out of memory. Other programs may have taken some, so read everything again."""
         self.capacity.read()
         self.capacity.enforce()
         self.recount()
-        self._read_layout()
+        self._read_stretches()
 
-    def _read_layout(self) -> None:
+    def _read_stretches(self) -> None:
         here = [page for page in self.pages.values() if page.state is not OUT]
-        self._layout.read([*here, *list(self.nursery.members.values())], self.capacity.nbytes)
+        self.stretches.read([*here, *list(self.nursery.members.values())], self.capacity.nbytes)
 
     def gather_free_memory(self) -> None:
         """Trade the allocator's free segments for a few large ones."""
         self.capacity.empty_cache()
         segments.reserve(self.device, self.budget - self.capacity.reserved())
-        self._read_layout()
+        self._read_stretches()
 
     def lower_budget(self) -> None:
         self._share = max(self._share - _SHARE_STEP, _LOWEST_SHARE)
@@ -234,7 +223,7 @@ class Card:
         if storage is None or page.state is not HERE:
             self.schedule.forget(page)
             return
-        self._save(page)
+        self.save(page)
         self.copier.evict(page, storage)
         self.resident -= page.nbytes
         self.schedule.evicted(page)
@@ -264,120 +253,12 @@ class Card:
             self.schedule.forget(page)
         page.keep()
 
-    def make_room(self, nbytes: int, held: Held) -> None:
-        """Evict until `nbytes` more are within the budget, or until the schedule offers no more pages."""
-        while self.room < nbytes:
-            page = self.schedule.victim(held)
-            if page is None:
-                return
-            try:
-                self.evict(page)
-            except HostIsFull:
-                self.schedule.is_stale = True
-                if not self._relieve_host():
-                    return  # the budget is soft, so the operator may still fit
-
-    def force_room(self, nbytes: int, held: Held) -> bool:
-        """Evict `nbytes`, or as much as can go, whatever the budget says. False if nothing could go.
-
-        Raises:
-            HostIsFull: Pages could have gone, but the host had no room for any.
-        """
-        before, host_was_full = self.resident, False
-        for page in self._all_victims(held):
-            try:
-                self.evict(page)
-            except HostIsFull:
-                host_was_full = True
-            if before - self.resident >= nbytes:
-                break
-        if host_was_full and before == self.resident and not self._relieve_host():
-            raise HostIsFull
-        return host_was_full or before > self.resident
-
-    def clear_a_piece(self, nbytes: int, held: Held) -> bool:
-        """Evict the pages that keep the allocator from having `nbytes` in one piece. False if none could be named."""
-        movable = [page for page in self.pages.values() if page.state is HERE and page.key not in held]
-        in_the_way = segments.pages_in_the_way(self.device, nbytes, movable)
-        with contextlib.suppress(HostIsFull):
-            for page in in_the_way:
-                self.evict(page)
-        return bool(in_the_way)
-
-    def fetch_now(self, page: Page, held: Held) -> None:
-        """An operator needs it. Room for it has not been made yet."""
-        if self.room < page.nbytes and (twin := self._twin_for(page, held)) is not None:
-            self.evict(twin)
-        else:
-            self.make_room(page.nbytes, held)
-            self.find_a_piece(page.nbytes, held)
-        self.fetch(page)
-
-    def find_a_piece(self, nbytes: int, held: Held, in_favour_of: Page | None = None) -> bool:
-        """See that the allocator has `nbytes` in one piece, before it fails and empties its cache. False if not."""
-        if not self.is_worth_a_look(nbytes):
-            return True
-        here = [page for page in self.pages.values() if page.state is not OUT]
-        rows = self._layout.rows_to_clear(nbytes, [*here, *list(self.nursery.members.values())], held)
-        if rows is None:
-            return True
-        row = self.schedule.best_to_clear(rows, in_favour_of)
-        with contextlib.suppress(HostIsFull):
-            for page in row:
-                self.evict(page)
-        return bool(row)
-
-    def is_worth_a_look(self, nbytes: int) -> bool:
-        """Looking for a piece takes a pass over the pages, so it is kept for what takes far longer to upload."""
-        return self._layout.is_known and nbytes >= _BYTES_PER_LOOK * len(self.pages)
-
-    def look_ahead(self, expected: int, seconds: float, held: Callable[[], Held]) -> None:
-        """Start the copies that should run beside an operator which takes `seconds` and makes `expected` bytes."""
-        try:
-            is_pausing = 0 < self._next_prefetch - self.schedule.recording.end <= _PAUSE
-            while not is_pausing and (page := self.schedule.page_to_prefetch(seconds)) is not None:
-                self.schedule.headroom = min(self.schedule.headroom, int(_LEAD * self.budget))
-                if not self._room_without_delay(page, expected + self.schedule.headroom, held()):
-                    break
-                self.fetch(page)
-                self.schedule.prefetched(page)
-            while self.evictions and self.room - expected + self.schedule.leaving_bytes < _LEAD * self.budget:
-                page = self.schedule.page_to_save(held())
-                if page is None:
-                    break
-                self._save(page)
-        except HostIsFull:
-            self.schedule.is_stale = True
-        except torch.OutOfMemoryError:
-            self.note_setback()
-            self.lower_budget()
-            self._next_prefetch = self.schedule.recording.end + _PAUSE
-
-    def _room_without_delay(self, wanted: Page, expected: int, held: Held) -> bool:
-        if self.room < wanted.nbytes + expected and (twin := self._twin_for(wanted, held)) is not None:
-            self.evict(twin)
-            return True
-        while self.room < wanted.nbytes + expected:
-            page = self.schedule.victim(held, in_favour_of=wanted)
-            if page is None:
-                return False
-            self.evict(page)
-        return self.find_a_piece(wanted.nbytes, held, in_favour_of=wanted)
-
-    def _twin_for(self, wanted: Page, held: Held) -> Page | None:
-        """A page of the same size, whose block `wanted` can take. It has its copy, and is needed much later."""
-        if wanted.nbytes <= self.nursery.largest // 2:
-            return None
-        twins = (page for page in self._by_size.get(wanted.nbytes, ()) if page.copy is not None)
-        twin = self.schedule.last_needed(twins, held)
-        return twin if twin is not None and self.schedule.can_make_way(twin, wanted) else None
-
-    def _save(self, page: Page) -> None:
+    def save(self, page: Page) -> None:
         storage = page()
         if page.copy is not None or storage is None:
             return
-        if self._resting.prefers_file(page, storage):
-            self._resting.rest_in_file(page, storage, self.copier.read_now(page, storage))
+        if self.resting.prefers_file(page, storage):
+            self.resting.rest_in_file(page, storage, self.copier.read_now(page, storage))
         if page.copy is None:
             self.copier.save(page, storage)
             self.schedule.saved(page)
@@ -386,7 +267,7 @@ class Card:
         self, page: Page, storage: torch.UntypedStorage, source: torch.Tensor, place: Place
     ) -> None:
         """Evict a page that has not been filled yet, with the bytes of `source`, which is on the host."""
-        if not (self._resting.prefers_file(page, storage) and self._resting.rest_in_file(page, storage, source)):
+        if not (self.resting.prefers_file(page, storage) and self.resting.rest_in_file(page, storage, source)):
             self.copier.save_from_host(page, source, pins=place is Place.PINNED)
         self.evict(page)
 
@@ -397,7 +278,7 @@ class Card:
         if not copy.reads:
             self._first_reads = self._first_reads or Progress("of weights in files have been read", self._unread())
             self._first_reads.advance(page.nbytes)
-        if self._resting.cache_if_wanted(page, storage, copy):
+        if self.resting.cache_if_wanted(page, storage, copy):
             self.schedule.saved(page)
 
     def _following(self, page: Page) -> Iterator[Page]:
@@ -416,24 +297,3 @@ class Card:
             self.copier.finish()
         if overdue and self.copier.is_idle():
             pool.return_slabs(overdue, may_be_missed=not after_weights_died)
-
-    # Last resorts
-
-    def _all_victims(self, held: Held) -> Iterator[Page]:
-        """The schedule's choices, and then every other page that may go, those that were used longest ago first."""
-        while (page := self.schedule.victim(held)) is not None:
-            yield page
-            if page.state is HERE and page() is not None:  # the host had no room for it, so it would be offered again
-                break
-        rest = [page for page in self.pages.values() if page.state is HERE and page.key not in held]
-        yield from sorted(rest, key=lambda page: page.last_use)
-
-    def _relieve_host(self) -> bool:
-        """Release host memory whose bytes are in a file or on the device too. False if there was none."""
-        if self._resting.relieve_host():
-            return True
-        twice = [x for x in self.pages.values() if x.state is HERE and x.copy is not None and x.copy.takes_memory]
-        for page in twice:
-            self.drop_copy(page)
-        self.schedule.is_stale = True
-        return bool(twice)

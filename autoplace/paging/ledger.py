@@ -21,6 +21,7 @@ from torch import Tensor, UntypedStorage
 
 from autoplace._torch import operator_api, storage_api
 from autoplace.hardware.devices import is_accelerator
+from autoplace.paging import room
 from autoplace.paging.card import Card
 from autoplace.paging.files.parking import Mappings
 from autoplace.paging.files.resting import Resting
@@ -203,7 +204,7 @@ class Ledger:
                         card.measure_and_adapt()
                     self.promote(card)
                     if card.room < 0:
-                        card.make_room(card.nursery.largest, self.holds.keys())
+                        room.make(card, card.nursery.largest, self.holds.keys())
             except BaseException:
                 self.needs_recount = True
                 raise

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from autoplace._torch import storage_api
-from autoplace.paging import casts, nursery
+from autoplace.paging import casts, nursery, room
 from autoplace.paging.card import Card
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
@@ -165,15 +165,15 @@ class Operation:
         pages = [page for page in self.pages if page is not None and page.index == index]
         missing = {page: None for page in pages if page.state is OUT}
         for page in missing:
-            card.fetch_now(page, self.held())
+            room.fetch_now(card, page, self.held())
         if card.room < expected:
-            card.make_room(expected, self.held())
+            room.make(card, expected, self.held())
         # Other copies are queued before compute is made to wait for these, or they would wait too.
         arrival = max([page.ready_at for page in pages if page.arrival is not None], default=0.0)
         if self.is_recorded and is_first_try:  # later, a prefetch would take the room that was made for the operator
-            card.look_ahead(expected, max(arrival - schedule.now, 0.0) + seconds + schedule.aftermath, self.held)
-        if card.is_worth_a_look(expected):
-            card.find_a_piece(expected, self.held())
+            room.look_ahead(card, expected, max(arrival - schedule.now, 0.0) + seconds + schedule.aftermath, self.held)
+        if room.is_worth_a_look(card, expected):
+            room.find_a_piece(card, expected, self.held())
         written: Any = () if self.operator.written == [] else self._written_keys()
         for page in pages:
             if page.copy is not None or page.arrival is not None or written:

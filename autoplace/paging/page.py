@@ -15,7 +15,7 @@ in ordinary memory, in a file, or in a file and in memory at once. The rules are
    either ends this.
 7. Only the methods here assign the fields, but for those under "For the schedule", which belong to `schedule/`.
 
-The page only keeps the record. `copier.py` moves the bytes, and `card.py` decides when.
+The page only keeps the record. `copier.py` moves the bytes, and `room.py` decides when.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 import autoplace
 from autoplace._torch import storage_api
-from autoplace.paging import card
+from autoplace.paging import card, room
 from autoplace.paging.mode import MODE
 from autoplace.testing import simulate
 from tests.paging.support import SPEEDS, on_host
@@ -38,7 +38,7 @@ def evict_everything():
             ledger.wake()
             ledger.settle()
             for each in ledger.cards.values():
-                each.force_room(1 << 60, ledger.holds.keys())
+                room.force(each, 1 << 60, ledger.holds.keys())
 
 
 def run(info, sample):

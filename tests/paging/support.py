@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 
 import autoplace
 from autoplace._torch import storage_api
+from autoplace.paging import room
 from autoplace.paging.mode import MODE
 from autoplace.paging.page import OUT
 from autoplace.testing import simulate
@@ -52,7 +53,7 @@ def page_everything_out():
         ledger.find_pages()
         ledger.settle()
         for card in ledger.cards.values():
-            card.force_room(1 << 60, ledger.holds.keys())
+            room.force(card, 1 << 60, ledger.holds.keys())
 
 
 def paged_out(tensor):

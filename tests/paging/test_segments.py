@@ -8,8 +8,7 @@ import torch
 
 import autoplace
 from autoplace._torch import storage_api
-from autoplace.paging import segments
-from autoplace.paging.card import Card
+from autoplace.paging import room, segments
 from autoplace.paging.mode import MODE
 from tests.paging.support import SPEEDS, is_out
 
@@ -28,9 +27,9 @@ def test_the_rows_are_the_shortest_and_never_cross_a_stuck_block():
 def test_a_piece_is_found_among_holes(help_, monkeypatch):
     """Without help the allocator fails, and pages leave blindly until it succeeds."""
     if help_ != "ahead":
-        monkeypatch.setattr(Card, "is_worth_a_look", lambda *_: False)
+        monkeypatch.setattr(room, "is_worth_a_look", lambda *_: False)
     if help_ is None:
-        monkeypatch.setattr(Card, "clear_a_piece", lambda *_: False)
+        monkeypatch.setattr(room, "clear_a_piece", lambda *_: False)
     gc.collect()
     torch.cuda.empty_cache()
     with autoplace.enable({0: 400 * MIB + torch.cuda.memory_reserved(0)}, SPEEDS):
