@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
         parser().error(f"there is no file {options.target!r}. To run a module, write -m before its name.")
     if options.is_module and not _is_importable(options.target.partition(".")[0]):
         parser().error(f"there is no module {options.target!r}. To run a file, leave -m out.")
-    report = options.report and _report_path(options.report, options.target)
+    report = options.report and _report_path(options.report)
     try:
         session = enable(options.memory, options.speeds, options.repair)
     except PlacementError as error:
@@ -75,15 +75,16 @@ def _finish(session: Session, report: Path | None, process: int) -> None:
             say(f"The report could not be written to {report}: {error.strerror}.")
 
 
-def _report_path(path: Path, target: str) -> Path:
+def _report_path(path: Path) -> Path:
     """It is checked now and not after hours of training. The script may change the working folder."""
     path = path.expanduser().absolute()
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         parser().error(f"the report cannot be written to {path}. Name a file in a folder that exists.")
-    if path.suffix == ".py" or (path.exists() and os.path.exists(target) and path.samefile(target)):
-        parser().error(f"the report would replace {path}. Name it first, as in --report run.html train.py.")
     rank = rank_variable("RANK", default=0)
-    return path.with_stem(f"{path.stem}.{rank}") if rank else path
+    own = path.with_stem(f"{path.stem}.{rank}") if rank else path
+    if path.suffix == ".py" or (own.exists() and own.suffix.lower() not in (".html", ".htm")):
+        parser().error(f"the report would replace {own}. Name a page for it, as in --report run.html train.py.")
+    return own
 
 
 def _own_arguments(argv: Sequence[str]) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 
 _STAYING = 0.6  # of the budget; the rest is for activations, and for weights that come and go
+_HUGE = 1 / 8  # of the budget; such a weight stays if it can, or as much room would be kept free for its visits
 _SMALLEST_LOAD = 0.25  # of the budget; a script that swaps its own blocks needs each at once
 _PINNED_FOR_OTHERS = 0.15  # of the budget, since a download into ordinary memory stops the host
 
@@ -24,9 +25,9 @@ class _EvenShare:
     def __init__(self, share: float) -> None:
         self._share, self._credit = min(max(share, 0), 1), 0.0
 
-    def takes(self, nbytes: int) -> bool:
+    def takes(self, nbytes: int, insists: bool = False) -> bool:
         self._credit += self._share * nbytes
-        if self._credit < nbytes / 2:
+        if self._credit < nbytes / 2 and not insists:
             return False
         self._credit -= nbytes
         return True
@@ -35,11 +36,13 @@ class _EvenShare:
 class Arrivals:
     def __init__(self) -> None:
         self._left = 0  # of the load that was announced
+        self._huge = 0.0  # bytes
         self._uploaded = self._pinned = _EvenShare(1)
 
     def announce(self, nbytes: int, room: int, budget: int, pinnable: float) -> bool:
         """So many bytes of weights are about to arrive. True if they do not fit."""
         self._left = nbytes if nbytes > max(room, _SMALLEST_LOAD * budget) else 0
+        self._huge = _HUGE * budget
         if self._left:
             staying = max(room - (1 - _STAYING) * budget, 0)
             self._uploaded = _EvenShare(staying / nbytes)
@@ -54,6 +57,6 @@ class Arrivals:
         if self._left <= 0:
             return None if is_parameter or nbytes <= room else Place.PINNED
         self._left -= nbytes
-        if self._uploaded.takes(nbytes):
+        if self._uploaded.takes(nbytes, insists=self._huge <= nbytes <= room - self._huge):
             return None
         return Place.PINNED if self._pinned.takes(nbytes) else Place.UNPINNED

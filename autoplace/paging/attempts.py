@@ -24,7 +24,6 @@ from autoplace.paging.host import HostIsFull
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operation import Operation, workspace_for
 from autoplace.paging.operators import Operator
-from autoplace.paging.page import HERE
 
 # cuDNN, cuBLAS and the driver allocate for themselves, and fail in their own words.
 _LIBRARY_IS_SHORT = re.compile(r"unable to find an engine|_STATUS_ALLOC_FAILED|(CUDA|HIP)\]?( error)?: out of memory")
@@ -113,9 +112,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         for card in cards:
             ledger.promote(card, born_by=math.inf)
             card.note_setback()
-            if (
-                card.room >= asked and operation.was_expected and card.schedule.is_repeating
-            ):  # there is room in sum, so it is in pieces
+            if card.room >= asked and operation.was_expected:  # there is room in sum, so it is in pieces
                 card.lower_budget()
     if not was_busy:
         yield
@@ -165,7 +162,7 @@ def _evict_more(operation: Operation, cards: list[Card], asked: int) -> Iterator
 
 
 def _start_afresh(operation: Operation, cards: list[Card], pause: float) -> None:
-    """Evict the operands too, and empty the allocator's cache. One small tensor can keep a large segment in use."""
+    """Evict the operands too, and empty the allocator's cache."""
     ledger = operation.ledger
     with ledger.holds.without_innermost():
         time.sleep(pause)
@@ -173,11 +170,7 @@ def _start_afresh(operation: Operation, cards: list[Card], pause: float) -> None
             ledger.settle()
             held = ledger.holds.keys()
             for card in cards:
-                for page in [page for page in card.pages.values() if page.state is HERE and page.key not in held]:
-                    try:
-                        card.evict(page)
-                    except HostIsFull:
-                        break
+                room.clear(card, held)
                 card.capacity.empty_cache()
 
 

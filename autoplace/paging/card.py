@@ -30,6 +30,8 @@ from autoplace.text.progress import Progress
 _FIRST_SHARE = 0.97  # of the capacity, as the budget
 _LOWEST_SHARE = 0.7
 _SHARE_STEP = 0.02
+_HOPELESS_SHARE = 0.9
+_MOST_HOMES = 3
 _READINGS = 64  # the allocator is asked this often while a budget's worth is allocated
 _PAGE_DISCOUNT = 32  # and so many times less often for pages, whose bytes are known
 _PAGES = 8192  # a storage below this part of the capacity is not worth moving
@@ -59,7 +61,7 @@ class Card:
         self._share, self._host, self.resting, self._speeds = _FIRST_SHARE, host, resting, speeds
         self.arrivals = Arrivals()
         self._first_reads: Progress | None = None
-        self.is_started = False
+        self.is_started = self._has_gathered = False
         self.measure()
 
     def start(self) -> None:
@@ -193,13 +195,23 @@ class Card:
 
     def _read_stretches(self) -> None:
         here = [page for page in self.pages.values() if page.state is not OUT]
-        self.stretches.read([*here, *list(self.nursery.members.values())], self.capacity.nbytes)
+        self.stretches.read([*here, *list(self.nursery.members.values())], self.capacity.nbytes, self.copier.home)
 
     def gather_free_memory(self) -> None:
-        """Trade the allocator's free segments for a few large ones."""
+        """Trade the allocator's free segments for a few large ones, which serve the current stream."""
+        self.copier.move_home()
+        self._has_gathered, self._share = True, _FIRST_SHARE
+        self.measure()
         self.capacity.empty_cache()
         segments.reserve(self.device, self.budget - self.capacity.reserved())
         self._read_stretches()
+
+    def is_in_fragments(self) -> bool:
+        """Whether lowering the budget has not helped, and gathering for the current stream has not been tried."""
+        if self._share > _HOPELESS_SHARE:
+            return False
+        is_untried = not self._has_gathered or (not self.copier.is_at_home() and self.copier.moves < _MOST_HOMES)
+        return is_untried and self._host.has_room_to_spare(self.resident)
 
     def lower_budget(self) -> None:
         self._share = max(self._share - _SHARE_STEP, _LOWEST_SHARE)

@@ -40,6 +40,8 @@ class Copier:
         self._read_stream = storage_api.stream_reader(device)
         self._compute: dict[object, Any] = {}
         self.note_stream()
+        self.home = self._read_stream(device.index)  # names the stream on which weights are allocated
+        self.moves = 0  # of the home
         self._mirrors = mirror.works(device)
 
     @functools.cached_property
@@ -52,6 +54,17 @@ class Copier:
 
     def knows_stream(self) -> bool:
         return self._read_stream(self.device.index) in self._compute
+
+    def move_home(self) -> None:
+        self.note_stream()
+        self.home, self.moves = self._read_stream(self.device.index), self.moves + 1
+
+    def is_at_home(self) -> bool:
+        return self._read_stream(self.device.index) == self.home
+
+    @property
+    def has_several_streams(self) -> bool:
+        return len(self._compute) > 1
 
     def note_stream(self) -> None:
         """Count the thread's current stream as compute. A new one has missed all earlier waits, so it makes them up."""
@@ -205,6 +218,8 @@ class Copier:
         source = self.reader.take(copy) if isinstance(copy, FileCopy) and copy.cached is None else None
         source = copy.read() if source is None else source
         self._empty(page, storage)
+        if page.is_weight and self.has_several_streams:  # the allocator lends a stream's memory to no other
+            self._backend.set_stream(self._compute[self.home])
         storage.resize_(page.nbytes)
         arrival = self._uploader.start([row_of(storage)], [source], self._compute.values())
         if isinstance(copy, FileCopy) and copy.cached is None:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from autoplace._torch import dispatch_stack, operator_api, storage_api
 from autoplace.paging import access, attempts
 from autoplace.paging.card import Card
-from autoplace.paging.files import parking
 from autoplace.paging.files.file_copy import FileCopy
 from autoplace.paging.files.finder import note_source, source_of
 from autoplace.paging.host import HostIsFull
@@ -31,7 +30,6 @@ def upload(ledger: Ledger, operator: Operator, source: Tensor, args: Sequence[An
     """A copy onto a device, from the host or from another device."""
     is_plain = storage_api.has_own_memory(source)
     if is_plain and source.is_cpu:
-        parking.check_unchanged(storage_api.storage_of(source))
         current_move.advance(source.nbytes)
         if _keeps_its_bytes(operator, source, kwargs) and (result := _wait_on_host(ledger, source, kwargs)) is not None:
             return result

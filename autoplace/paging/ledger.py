@@ -62,7 +62,8 @@ class Ledger:
         with self.lock:
             self._speeds.update(speeds)
             if limits:
-                self.limits, self.host.limit = dict(limits), limits.get(None)
+                self.limits = {**self.limits, **limits}
+                self.host.limit = self.limits.get(None)
                 for index, card in self.cards.items():
                     card.capacity.limit, self.credits[index] = self.limit_of(index), 0
                     card.capacity.read()
@@ -246,7 +247,8 @@ class Ledger:
         if self.pages.get(page.key) is page:
             del self.pages[page.key]
             self.dead.append(page)
-            if page.state is not OUT and (page.arrival is not None or page.departure is not None):
+            is_in_transit = page.arrival is not None or page.departure is not None
+            if page.state is not OUT and (is_in_transit or (page.returns and page.is_weight)):
                 self.cards[page.index].copier.before_freeing(page)
 
     def settle(self) -> None:

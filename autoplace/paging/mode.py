@@ -37,6 +37,8 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
     if types and any(map(storage_api.has_own_dispatch, types)):
         return _with_subclasses(ledger, op, types, args, kwargs)
     operator = operators.known.get(id(op)) or operators.describe(op)
+    if ledger is not None and ledger.mappings.is_used:
+        ledger.mappings.check(args)
     if operator.is_view:
         return op(*args, **kwargs) if ledger is None else _view(ledger, op, args, kwargs)
     operator_api.honour_lazy_signs()

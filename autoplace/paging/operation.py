@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,8 @@ class Operation:
         is_first_try = not self._visits
         if is_first_try:
             self.find_pages()
+            if self.is_recorded and any(map(Card.is_in_fragments, self.cards)):
+                self._defragment()
             self._visits = [self._visit(card) for card in self.cards]
         self._held = None
         for card, (_, _, seconds, expected) in zip(self.cards, self._visits, strict=True):
@@ -125,6 +128,15 @@ class Operation:
                     self.pages.append(page)
                     self.cards += [card for card in [ledger.cards[page.index]] if card not in self.cards]
 
+    def _defragment(self) -> None:
+        """Empty the cards, of the operands too, and let their pages return into a few large segments."""
+        for card in filter(Card.is_in_fragments, self.cards):
+            self.ledger.promote(card, born_by=math.inf)
+            with self.ledger.holds.without_innermost():
+                room.clear(card, self.ledger.holds.keys())
+            card.gather_free_memory()
+        self.find_pages()
+
     def _visit(self, card: Card) -> tuple[int, int | None, float, int]:
         """Tell the card's schedule where the program is."""
         operator, landmark = self.operator, 0
@@ -172,7 +184,7 @@ class Operation:
         arrival = max([page.ready_at for page in pages if page.arrival is not None], default=0.0)
         if self.is_recorded and is_first_try:  # later, a prefetch would take the room that was made for the operator
             room.look_ahead(card, expected, max(arrival - schedule.now, 0.0) + seconds + schedule.aftermath, self.held)
-        if room.is_worth_a_look(card, expected):
+        if room.is_worth_a_look(card, expected) and card.copier.is_at_home():
             room.find_a_piece(card, expected, self.held())
         written: Any = () if self.operator.written == [] else self._written_keys()
         for page in pages:

@@ -71,6 +71,13 @@ def clear_a_piece(card: Card, nbytes: int, held: Held) -> bool:
     return bool(in_the_way)
 
 
+def clear(card: Card, held: Held) -> None:
+    """Evict every page that the host can take. One small tensor can keep a large segment in use."""
+    with contextlib.suppress(HostIsFull):
+        for page in [page for page in card.pages.values() if page.state is HERE and page.key not in held]:
+            card.evict(page)
+
+
 def fetch_now(card: Card, page: Page, held: Held) -> None:
     """An operator needs it. Room for it has not been made yet."""
     if card.room < page.nbytes and (twin := _twin_for(card, page, held)) is not None:

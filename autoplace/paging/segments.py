@@ -48,9 +48,9 @@ class Stretches:
     def is_known(self) -> bool:
         return bool(self._stretches)
 
-    def read(self, occupants: Iterable[Occupant], capacity: int) -> None:
+    def read(self, occupants: Iterable[Occupant], capacity: int, stream: object) -> None:
         known, segments, found = {address for address, _ in _with_addresses(occupants)}, _segments(self._device), []
-        for segment in filter(self._is_usable, segments):
+        for segment in [x for x in segments if x["segment_type"] == "large" and x["stream"] == stream]:
             start = end = segment["address"]
             for block in segment["blocks"]:
                 is_stuck, end = block["state"] != "inactive" and end not in known, end + block["size"]
@@ -83,9 +83,6 @@ class Stretches:
             yield end - start, None
             yield 0, _STUCK
 
-    def _is_usable(self, segment: Mapping[str, Any]) -> bool:
-        return bool(segment["segment_type"] == "large" and _is_on_current_stream(segment, self._device))
-
 
 def pages_in_the_way(device: torch.device, asked: int, movable: Iterable[Page]) -> list[Page]:
     """The cheapest of the `movable` pages whose leaving frees `asked` bytes, in one piece or as a whole segment."""
@@ -98,7 +95,7 @@ def pages_in_the_way(device: torch.device, asked: int, movable: Iterable[Page]) 
                 (block["size"], None if block["state"] == "inactive" else pages.get(address, _STUCK))
                 for block, address in zip(segment["blocks"], addresses, strict=False)
             ]
-            can_share = asked > _SMALL_POOL and _is_on_current_stream(segment, device)
+            can_share = asked > _SMALL_POOL and segment["stream"] == storage_api.stream_reader(device)(device.index)
             rows += _rows(blocks, asked if can_share else segment["total_size"])
     return min(rows, key=lambda row: sum(x.nbytes * (_DOWNLOAD if x.copy is None else 1) for x in row), default=[])
 
@@ -133,7 +130,3 @@ def _segments(device: torch.device) -> list[Mapping[str, Any]]:
         return [x for x in backend.memory_snapshot() if x["device"] == device.index and not x["is_expandable"]]
     except (AttributeError, RuntimeError):
         return []
-
-
-def _is_on_current_stream(segment: Mapping[str, Any], device: torch.device) -> bool:
-    return bool(segment["stream"] == storage_api.stream_reader(device)(device.index))

@@ -63,6 +63,13 @@ def test_an_inner_block_leaves_paging_on_and_a_second_call_changes_the_limit():
     assert any(map(is_out, early)) and torch.sim.memory_allocated(0) <= 256 * KIB
 
 
+def test_a_second_call_keeps_the_limits_that_it_does_not_name():
+    small_devices(1 << 30)
+    autoplace.enable({0: 256 * KIB})
+    autoplace.enable("cpu=1GiB")
+    assert any(map(is_out, [values() for _ in range(24)]))
+
+
 def test_the_blocks_own_error_is_not_hidden():
     small_devices(256 * KIB)
     with pytest.raises(ZeroDivisionError), autoplace.enable():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,6 +65,7 @@ def test_it_behaves_as_python(target, ending, workers, tmp_path, pytestconfig):
         (["--memory", "0", __file__], "A limit of 0"),
         (["--memory", "9=1GiB", __file__], "no device sim:9"),
         (["--report", __file__, __file__], "would replace"),
+        (["--report", str(Path(__file__).parents[2] / "LICENSE"), __file__], "would replace"),
         (["--report", "absent/run.html", __file__], "cannot be written"),
     ],
 )

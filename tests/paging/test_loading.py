@@ -64,6 +64,24 @@ def test_the_weights_that_stay_need_no_ram_and_none_is_ever_downloaded(reference
     assert traffic(simulation)[1] < 16 * KIB
 
 
+def test_a_huge_weight_stays_although_it_comes_last(reference):
+    paging()
+    model = reference.append(nn.Linear(64, 192, bias=False).requires_grad_(False)).to(0)
+    assert page_of(model[-1].weight).copy is None
+
+
+def test_a_card_in_fragments_is_emptied_once_and_gives_the_same(reference):
+    paging()
+    model, card = copy.deepcopy(reference).to(0), MODE.ledger.cards[0]
+    for has_emptied in (True, False):
+        staying = torch.ones(4, 64, device=0) * 2
+        for _ in range(4):
+            card.lower_budget()
+        exactly(model[0](staying), reference[0](staying.cpu()))
+        assert all(page_of(weight).copy is not None for weight in model.parameters())
+        assert (card.budget > 0.95 * card.capacity.nbytes) == has_emptied
+
+
 def test_an_idle_model_gives_up_its_place(reference):
     paging()
     idle, busy = (copy.deepcopy(reference).to(0) for _ in range(2))
@@ -138,10 +156,12 @@ def test_a_parked_model_guards_its_file(reference, path):
     model = loaded(reference, path).to(0).to("cpu")
     with pytest.raises(autoplace.DoesNotFitError, match="Save under another name"):
         torch.save({}, path)
+    os.utime(path, ns=(0, 0))
+    exactly(run(model, "cpu"), run(reference, "cpu"))
     overwrite(path)
-    os.utime(path, ns=(0, 0))  # a file system's clock may be coarse
-    with pytest.raises(autoplace.PlacementError, match="has been overwritten"):
-        model.to(0)
+    for use in (model.state_dict, lambda: run(model, "cpu"), lambda: model.to(0)):
+        with pytest.raises(autoplace.PlacementError, match="has been overwritten"):
+            use()
 
 
 class CastsForEachCall(nn.Linear):

@@ -10,7 +10,7 @@ import autoplace
 from autoplace._torch import storage_api
 from autoplace.paging import room, segments
 from autoplace.paging.mode import MODE
-from tests.paging.support import SPEEDS, is_out
+from tests.paging.support import SPEEDS, is_out, paged_out
 
 MIB = 1 << 20
 
@@ -50,3 +50,18 @@ def test_a_piece_is_found_among_holes(help_, monkeypatch):
 
 def storage_address(tensor):
     return storage_api.address_of(storage_api.storage_of(tensor))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA's allocator shows its segments")
+def test_a_weight_returns_into_the_memory_of_the_stream_that_loaded_it():
+    with autoplace.enable(speeds=SPEEDS):
+        weight = torch.nn.Parameter(torch.empty(2 * MIB, device=0), requires_grad=False)
+        MODE.ledger.wake()
+        weight[:1].sum()
+        paged_out(weight)
+        with torch.cuda.stream(torch.cuda.Stream(0)):
+            weight[:1].sum()
+        address = storage_address(weight)
+        (own,) = [x for x in torch.cuda.memory_snapshot() if 0 <= address - x["address"] < x["total_size"]]
+        assert own["stream"] == torch.cuda.current_stream(0).cuda_stream

@@ -34,9 +34,12 @@ class OpenFile:
         self.parked = weakref.WeakSet[torch.UntypedStorage]()  # weights on the host that are mappings of it
         self.close = weakref.finalize(self, self._file.close)
 
-    def is_unchanged(self) -> bool:
+    def stamp(self) -> tuple[int, int]:
         now = os.fstat(self._file.fileno())
-        return (now.st_size, now.st_mtime_ns) == (self.status.st_size, self.status.st_mtime_ns)
+        return now.st_size, now.st_mtime_ns
+
+    def is_unchanged(self) -> bool:
+        return self.stamp() == (self.status.st_size, self.status.st_mtime_ns)
 
     def read_into(self, target: Bytes, offset: int) -> bool:
         """False if the file ends first."""

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from autoplace.errors import PlacementError
+from autoplace._torch import storage_api
 from autoplace.paging.files.file_copy import FileCopy, OpenFile
+from autoplace.paging.operators import argument_tensors
 
-_FILE = "_autoplace_mapped_from"  # an attribute of parked storages
+_PARKED = "_autoplace_mapped_from"  # an attribute of parked storages: the copy, and the file's stamp when last checked
 
 
 class Mappings:
     """Maps each file once for many weights, since a process may have only so many mappings."""
 
     def __init__(self) -> None:
+        self.is_used = False
         # A part is handed out once, or two tensors would see each other's writes.
         self._latest = weakref.WeakKeyDictionary[OpenFile, tuple[weakref.ref[UntypedStorage], set[int]]]()
 
@@ -33,9 +38,24 @@ class Mappings:
         handed_out.add(copy.offset)
         self._latest[file] = weakref.ref(whole), handed_out
         part = whole[copy.offset : copy.offset + copy.nbytes]
-        setattr(part, _FILE, file)
+        setattr(part, _PARKED, (copy, file.stamp()))
+        self.is_used = True
         file.parked.add(part)
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(part)
+
+    def check(self, values: Iterable[Any]) -> None:
+        """A mapping shows what another program writes to its file, so a parked weight is checked at each use.
+
+        Raises:
+            PlacementError: A tensor among `values` is parked in a part of a file that has changed.
+        """
+        for tensor in argument_tensors(values):
+            if tensor.is_cpu and storage_api.has_own_memory(tensor):
+                attributes = vars(storage_api.storage_of(tensor))
+                copy, checked = attributes.get(_PARKED, (None, None))
+                if copy is not None and (stamp := copy.file.stamp()) != checked:
+                    copy.read_into(np.empty(copy.nbytes, np.uint8))
+                    attributes[_PARKED] = copy, stamp
 
 
 def _map(file: OpenFile) -> UntypedStorage | None:
@@ -45,13 +65,3 @@ def _map(file: OpenFile) -> UntypedStorage | None:
     except (OSError, RuntimeError):
         pass
     return None
-
-
-def check_unchanged(storage: UntypedStorage) -> None:
-    """A mapping shows what another program writes to its file, so a parked weight is checked before it is used."""
-    file = vars(storage).get(_FILE)
-    if file is not None and not file.is_unchanged():
-        raise PlacementError(
-            f"{file.path} has been overwritten since it was loaded, and weights that were moved to the CPU rest in it. "
-            "Start again, and save new files under another name while the script runs."
-        )
