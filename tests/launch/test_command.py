@@ -13,11 +13,11 @@ from tests.integration.test_ddp import free_port
 from tests.launch import replica_script
 from tests.rig import same
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import atexit, sys
 import torch
-
-pytestmark = pytest.mark.slow
 
 class Rows(torch.utils.data.Dataset):
     def __len__(self): return 2

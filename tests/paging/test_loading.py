@@ -72,13 +72,14 @@ def test_a_huge_weight_stays_although_it_comes_last(reference):
 
 def test_a_card_in_fragments_is_emptied_once_and_gives_the_same(reference):
     paging()
-    model, card = copy.deepcopy(reference).to(0), MODE.ledger.cards[0]
+    model = [layer.to(0) for layer in copy.deepcopy(reference)]  # so that no load gathers the memory
+    card = MODE.ledger.cards[0]
     for has_emptied in (True, False):
         staying = torch.ones(4, 64, device=0) * 2
         for _ in range(4):
             card.lower_budget()
         exactly(model[0](staying), reference[0](staying.cpu()))
-        assert all(page_of(weight).copy is not None for weight in model.parameters())
+        assert all(page_of(layer.weight).copy is not None for layer in model)
         assert (card.budget > 0.95 * card.capacity.nbytes) == has_emptied
 
 

@@ -170,7 +170,7 @@ def test_the_command_counts_weights_as_mapped_unless_loading_casts_them(tmp_path
         (tmp_path / "model.safetensors").write_bytes(b"\xff" * 40)
     if says == "config":
         (tmp_path / "model.safetensors").unlink()
-    flags = ["--stream", "--memory=200KiB,cpu=50KiB", "--sequence-length=4", "--dtype=fp32", "--disk-speed=0.5"]
+    flags = ["--stream", "--memory=0=200KiB,cpu=50KiB", "--sequence-length=4", "--dtype=fp32", "--disk-speed=0.5"]
     assert main(["plan", str(tmp_path), *flags]) == (0 if fits else 3)
     printed = " ".join(capsys.readouterr().out.split())
     assert (DISK_WARNING in printed and "at 0.5 GB/s" in printed) == fits

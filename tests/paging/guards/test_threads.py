@@ -29,7 +29,8 @@ def test_another_thread_reads_a_page(is_early):
 def test_threads_share_a_full_device():
     def script():
         model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(16))).requires_grad_(False).to(0)
-        with ThreadPoolExecutor(4) as pool:
+        # BLAS rounds differently on a new thread, until torch has told it how many cores to use.
+        with ThreadPoolExecutor(4, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             return list(pool.map(lambda rows: model(torch.ones(rows, 64, device=0)).cpu(), range(1, 13)))
 
     interval = sys.getswitchinterval()
