@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent
 PINNED = ("--constraint", str(ROOT / "constraints.txt"))
 
 QUANTISERS = ("torchao", "optimum-quanto", "bitsandbytes")
-PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
+PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 # What musubi-tuner pins, with the peft of that time.
 TRAINERS_PINS = (
     "accelerate==1.6.0",

@@ -91,34 +91,44 @@ def multiple(row, way):
     return result if isinstance(result, str) else f"{result['seconds'] / reference(row):.2f}"
 
 
-def planned_row(row):
-    """Its cells, and whether it is on target, no slower than one cut, and as the plan said."""
+def planned_row(row, with_peers):
+    """Its cells, and what it has missed."""
     ours, one_cut = (run(row._replace(target=None), way) for way in ("plan", "one-cut"))
-    cells = [multiple(row, way) for way in ("plan", "one-cut", "accelerate")]
+    cells = [multiple(row, "plan"), multiple(row, "one-cut"), multiple(row, "accelerate") if with_peers else ""]
     if isinstance(ours, str) or isinstance(one_cut, str):
-        return [*cells, "", ""], False
+        return [*cells, "", ""], ["it did not run"]
     estimate = (ours["planned_seconds"] or 0) / ours["seconds"]
     peaks = [planned / peak for planned, peak in zip(ours["planned_gib"], ours["peak_gib"], strict=True)]
-    is_met = ours["seconds"] <= (row.target or float("inf")) * reference(row)
+    missed = over_target(row, ours)
     if ours["planned_seconds"]:
-        is_met &= float(cells[0]) <= float(cells[1]) and abs(estimate - 1) <= ESTIMATE_WITHIN and min(peaks) > 0.98
-    return [*cells, f"{estimate:.2f}" if estimate else "", ", ".join(f"{peak:.2f}" for peak in peaks)], is_met
+        missed += ["slower than one cut"] * (float(cells[0]) > float(cells[1]))
+        missed += [f"an estimate of {estimate:.2f}"] * (abs(estimate - 1) > ESTIMATE_WITHIN)
+        missed += [f"a planned peak of {min(peaks):.2f}"] * (min(peaks) <= 0.98)
+    return [*cells, f"{estimate:.2f}" if estimate else "", ", ".join(f"{peak:.2f}" for peak in peaks)], missed
 
 
-def paged_row(row):
+def over_target(row, result):
+    found = result["seconds"] / reference(row)
+    return [f"{found:.3f}, with a target of {row.target}"] if row.target and found > row.target else []
+
+
+def paged_row(row, with_peers):
     ours = run(row._replace(target=None), "launcher")
     cells = [multiple(row, "launcher")]
     if isinstance(ours, str):
-        return [*cells, *[""] * 7], False
+        return [*cells, *[""] * 7], ["it did not run"]
     alone = run(Row(row.job, LARGE_CARD), "whole")["python_seconds"]
     cells += [f"{ours['python_seconds']:.2f} / {alone:.2f}", f"{ours['up_gb']:.0f}", f"{ours['flushes']:.1f}"]
     cells.append(f"{ours['host_gib']:.0f}")
+    missed = over_target(row, ours) + ["a steady step flushes"] * bool(ours["flushes"])
+    if not with_peers:
+        return [*cells, "", "", ""], missed
     # These do not look at the RAM, so one run serves every amount of it.
     for way in ("stream", "accelerate", "groups"):
         result = run(row._replace(target=None, ram=ANY_RAM), way)
         is_too_large = not isinstance(result, str) and result["host_gib"] > row.ram
         cells.append("out of RAM" if is_too_large else multiple(row._replace(ram=ANY_RAM), way))
-    return cells, ours["seconds"] <= (row.target or float("inf")) * reference(row)
+    return cells, missed
 
 
 COSTS = ["Python, s: paged / alone", "Uploaded, GB", "Flushes", "RAM, GiB"]
@@ -132,6 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)} (default: both)")
     parser.add_argument("--row", type=int, action="append", help="only this row, counted from 1; repeatable")
+    parser.add_argument("--peers", type=int, action="append", help="run the alternatives only in this row; repeatable")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"unknown tables: {', '.join(sorted(unknown))}")
@@ -141,9 +152,9 @@ def main():
         print(f"\n| Job | One large card | Machine | {' | '.join(titles)} |\n{'|---' * (len(titles) + 3)}|")
         for number, row in enumerate(rows, 1):
             if not options.row or number in options.row:
-                cells, is_met = cells_of(row)
+                cells, misses = cells_of(row, not options.peers or number in options.peers)
                 print(f"| `{row.job}` | {reference(row):.2f} s | {row.machine()} | {' | '.join(cells)} |", flush=True)
-                missed += [] if is_met else [f"{name} {number}: {cells[0]}, with a target of {row.target or 'one cut'}"]
+                missed += [f"{name} {number}: {miss}" for miss in misses]
     print("\n" + "\n".join(f"MISSED {each}" for each in missed) if missed else "\nAll targets met.")
     return bool(missed)
 

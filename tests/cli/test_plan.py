@@ -202,7 +202,7 @@ def test_kernels_that_a_config_names_are_not_loaded(run, llama):
         ([*MEMORY, "--train", "--optimizer", "lion"], 2, "adamw8bit"),
         ([*MEMORY, "--assume-dtype", "fp7"], 2, "bf16"),
         ([*MEMORY, "--cpu", "encoder"], 2, "lm_head"),
-        (["--memory", "95KiB", "--sequence-length", "1"], 3, "Add --assume-dtype bf16"),
+        (["--memory", "0=95KiB", "--sequence-length", "1"], 3, "Add --assume-dtype bf16"),
         ([*MEMORY, "-o", "absent/plan.json"], 5, "folder does not exist"),
     ],
 )

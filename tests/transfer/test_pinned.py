@@ -29,7 +29,7 @@ def test_streaming_and_paging_together_keep_to_the_share():
     tensors = [values(start=index) for index in range(40)]
     page_everything_out()
     model(torch.ones(2, 4, device=0))
-    exactly(tensors, [torch.arange(4096.0) + index for index in range(40)])
+    exactly([tensor - 1 for tensor in tensors], [torch.arange(4096.0) + index - 1 for index in range(40)])
     assert 0.2 * RAM < by_streaming < pinned._budget.slabs <= 0.4 * RAM
     assert pinned._budget.slabs < pinned.pinned_bytes() <= 0.45 * RAM
 
