@@ -116,6 +116,8 @@ def test_an_error_in_forward_or_recomputation(rig, reentrant, fault, call):
     with streamed.blocks[1].up.register_forward_hook(fail), no_races(rig), pytest.raises(fault):
         step(streamed, gpu)
     assert all(weight is weights[name] for name, weight in streamed.named_parameters())
+    # The error reaches this thread before the card's autograd thread has let go of the pass. Wait for that thread.
+    torch.ones(1, device=gpu, requires_grad=True).sum().backward()
     gc.collect()
     assert rig.used(gpu) < before + BLOCK_BYTES
     check(rig, streamed, resident, gpu)
