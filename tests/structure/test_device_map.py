@@ -1,5 +1,7 @@
 """Device maps, and the bad input that `attach` refuses before anything moves."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -97,6 +99,7 @@ def test_what_is_not_a_model(thing):
 def test_running_out_of_memory_puts_the_weights_back(rig):
     model, x = Pair(b=nn.Sequential(nn.Linear(4, 1 << 20), nn.Linear(1 << 20, 4))), rows()
     want = model(x)
+    gc.collect()  # or what earlier tests left may go meanwhile
     before, used = state(model), rig.used(rig.b)
     with rig.limit_memory(rig.b, used + (30 << 20)), pytest.raises(autoplace.DoesNotFitError, match="back where"):
         autoplace.attach(model, rig.b)
