@@ -114,6 +114,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
             card.note_setback()
             if card.room >= asked and operation.was_expected:  # there is room in sum, so it is in pieces
                 card.lower_budget()
+        operation.find_pages()  # young operands are pages now, and the last remedy evicts them
     if not was_busy:
         yield
     for card in cards if asked else ():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autoplace._torch import storage_api
-from autoplace.paging import nursery
+from autoplace.paging import attempts, nursery, operators
 from autoplace.paging.mode import MODE
 from autoplace.paging.page import TRAINED
 from tests.paging.support import (
@@ -81,6 +81,19 @@ def test_the_young_leave_for_an_operator_that_needs_the_whole_device(card):
     kept = [young() for _ in range(16)]
     torch.empty(240 * KIB, dtype=torch.uint8, device=0)
     exactly(kept, [WANT] * 16)
+
+
+def test_a_young_operand_returns_after_the_last_remedy_has_evicted_it(card):
+    tensor = young()
+
+    def kernel(operand):
+        if card.evictions == before:
+            raise torch.OutOfMemoryError("out of memory")
+        return is_out(operand)
+
+    operator, before = operators.describe(torch.ops.aten.neg.default), card.evictions
+    with MODE.ledger.holds.holding(tensor):
+        assert not attempts.run(MODE.ledger, operator, kernel, (tensor,), {})
 
 
 def test_a_large_result_of_small_operands_is_a_page(card):
