@@ -61,7 +61,7 @@ class Card:
         self._share, self._host, self.resting, self._speeds = _FIRST_SHARE, host, resting, speeds
         self.arrivals = Arrivals()
         self._first_reads: Progress | None = None
-        self.is_started = self._has_gathered = False
+        self.is_started = False
         self.measure()
 
     def start(self) -> None:
@@ -193,14 +193,18 @@ class Card:
         self.recount()
         self._read_stretches()
 
-    def _read_stretches(self) -> None:
+    def occupants(self) -> list[segments.Occupant]:
+        """The pages that are on the device, and the young."""
         here = [page for page in self.pages.values() if page.state is not OUT]
-        self.stretches.read([*here, *list(self.nursery.members.values())], self.capacity.nbytes, self.copier.home)
+        return [*here, *list(self.nursery.members.values())]
+
+    def _read_stretches(self) -> None:
+        self.stretches.read(self.occupants(), self.capacity.nbytes, self.copier.home)
 
     def gather_free_memory(self) -> None:
         """Trade the allocator's free segments for a few large ones, which serve the current stream."""
         self.copier.move_home()
-        self._has_gathered, self._share = True, _FIRST_SHARE
+        self._share = _FIRST_SHARE
         self.measure()
         self.capacity.empty_cache()
         segments.reserve(self.device, self.budget - self.capacity.reserved())
@@ -210,7 +214,7 @@ class Card:
         """Whether lowering the budget has not helped, and gathering for the current stream has not been tried."""
         if self._share > _HOPELESS_SHARE:
             return False
-        is_untried = not self._has_gathered or (not self.copier.is_at_home() and self.copier.moves < _MOST_HOMES)
+        is_untried = not self.copier.moves or (not self.copier.is_at_home() and self.copier.moves < _MOST_HOMES)
         return is_untried and self._host.has_room_to_spare(self.resident)
 
     def lower_budget(self) -> None:

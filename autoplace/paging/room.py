@@ -19,7 +19,7 @@ import torch
 from autoplace.paging import segments
 from autoplace.paging.card import Card
 from autoplace.paging.host import HostIsFull
-from autoplace.paging.page import HERE, OUT, Page
+from autoplace.paging.page import HERE, Page
 
 _PAUSE = 32  # operators without a prefetch after one has failed, since the same one would fail again
 _LEAD = 0.1  # of the budget: how much is copied out before its room is needed
@@ -63,19 +63,14 @@ def force(card: Card, nbytes: int, held: Held) -> bool:
 
 def clear_a_piece(card: Card, nbytes: int, held: Held) -> bool:
     """Evict the pages that keep the allocator from having `nbytes` in one piece. False if none could be named."""
-    movable = [page for page in card.pages.values() if page.state is HERE and page.key not in held]
-    in_the_way = segments.pages_in_the_way(card.device, nbytes, movable)
-    with contextlib.suppress(HostIsFull):
-        for page in in_the_way:
-            card.evict(page)
+    in_the_way = segments.pages_in_the_way(card.device, nbytes, _movable(card, held))
+    _evict_each(card, in_the_way)
     return bool(in_the_way)
 
 
 def clear(card: Card, held: Held) -> None:
     """Evict every page that the host can take. One small tensor can keep a large segment in use."""
-    with contextlib.suppress(HostIsFull):
-        for page in [page for page in card.pages.values() if page.state is HERE and page.key not in held]:
-            card.evict(page)
+    _evict_each(card, _movable(card, held))
 
 
 def fetch_now(card: Card, page: Page, held: Held) -> None:
@@ -92,14 +87,11 @@ def find_a_piece(card: Card, nbytes: int, held: Held, in_favour_of: Page | None 
     """See that the allocator has `nbytes` in one piece, before it fails and empties its cache. False if not."""
     if not is_worth_a_look(card, nbytes):
         return True
-    here = [page for page in card.pages.values() if page.state is not OUT]
-    rows = card.stretches.rows_to_clear(nbytes, [*here, *list(card.nursery.members.values())], held)
+    rows = card.stretches.rows_to_clear(nbytes, card.occupants(), held)
     if rows is None:
         return True
     row = card.schedule.best_to_clear(rows, in_favour_of)
-    with contextlib.suppress(HostIsFull):
-        for page in row:
-            card.evict(page)
+    _evict_each(card, row)
     return bool(row)
 
 
@@ -152,14 +144,24 @@ def _twin_for(card: Card, wanted: Page, held: Held) -> Page | None:
     return twin if twin is not None and card.schedule.can_make_way(twin, wanted) else None
 
 
+def _movable(card: Card, held: Held) -> list[Page]:
+    return [page for page in card.pages.values() if page.state is HERE and page.key not in held]
+
+
+def _evict_each(card: Card, pages: list[Page]) -> None:
+    """It stops when the host is full."""
+    with contextlib.suppress(HostIsFull):
+        for page in pages:
+            card.evict(page)
+
+
 def _all_victims(card: Card, held: Held) -> Iterator[Page]:
     """The schedule's choices, and then every other page that may go, those that were used longest ago first."""
     while (page := card.schedule.victim(held)) is not None:
         yield page
         if page.state is HERE and page() is not None:  # the host had no room for it, so it would be offered again
             break
-    rest = [page for page in card.pages.values() if page.state is HERE and page.key not in held]
-    yield from sorted(rest, key=lambda page: page.last_use)
+    yield from sorted(_movable(card, held), key=lambda page: page.last_use)
 
 
 def _relieve_host(card: Card) -> bool:
