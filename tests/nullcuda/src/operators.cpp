@@ -25,6 +25,9 @@ using c10::DispatchKey;
 
 thread_local bool inside = false;
 
+// A product of so many FLOPs gets no values. Those that measure a card's speed would take the CPU many minutes.
+constexpr double LARGE_PRODUCT = 1 << 28;
+
 struct Muted {
   bool was_inside = std::exchange(inside, true);
   Muted() { nullcuda_mute(1); }
@@ -112,11 +115,15 @@ class Wrapper : public c10::OperatorKernel {
     each_tensor(out, [&](const Tensor& x) { written += bytes_of(x), largest = std::max(largest, bytes_of(x)); });
     double flops = is_attention_ || shapes_only_ ? flops_of(name_, in, out) : 0;
     nullcuda_charge(flops, gathers_ ? std::min(read, written) + written : read + (results ? written : read / 2));
-    if (largest > nullcuda_values()) return;
+    if (largest > nullcuda_values() || is_large_product(in)) return;
     nullcuda_pause(true), compute(op, in, stack, *device, seed), nullcuda_pause(false);
   }
 
  private:
+  bool is_large_product(const Stack& in) const {
+    return name_ == "aten::mm" && 2. * in[0].toTensor().numel() * in[1].toTensor().size(1) >= LARGE_PRODUCT;
+  }
+
   // One call of the driver does all of it.
   static bool is_plain(const Tensor& to, const Tensor& from) {
     return to.dtype() == from.dtype() && to.sizes() == from.sizes() && to.is_contiguous() && from.is_contiguous() &&
@@ -174,7 +181,8 @@ class Wrapper : public c10::OperatorKernel {
     else if (name_ == "aten::histc")
       host[0] = host[0].toTensor().to(at::kDouble);  // and only CUDA's counts integers
     if (has(name_, "native_layer_norm") ||
-        has(name_, "native_group_norm"))  // CUDA's statistics are floats, whatever the input
+        has(name_, "native_group_norm") ||       // CUDA's statistics are floats, whatever the input,
+        (name_ == "aten::mm" && in.size() == 2))  // and most CPUs are very slow to multiply in 16 bits
       for (IValue& value : host)
         value = map_tensors(value, [](const Tensor& x) { return x.element_size() < 4 ? x.to(at::kFloat) : x; });
     static std::mutex drawing;

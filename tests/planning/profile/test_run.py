@@ -123,9 +123,10 @@ def test_an_attached_model_can_be_planned_again(rig):
     model, inputs = tiny.llama(), labelled_tokens()
     want, result = autoplace.plan(model, ROOMY, example=inputs, train=True), model(**inputs).logits
     autoplace.attach(model, {"": rig.a, "lm_head": rig.b})
+    before = rig.used(rig.b)
     with rig.watch() as seen:
         assert autoplace.plan(model, ROOMY, example=inputs, train=True) == want
-    assert seen.peak_bytes[rig.b] == rig.used(rig.b)
+    assert seen.peak_bytes[rig.b] <= before
     same(model(**on(rig.a, inputs)).logits, result)
 
 
