@@ -232,11 +232,11 @@ def _storages_can_be_followed() -> bool:
         dispatch_stack.remove(watcher)
     storage = weakref.ref(storage_api.storage_of(tensor))
     is_shared = storage_api.key_of(view) == storage_api.key_of_storage(storage_api.storage_of(tensor))
-    is_counted = storage_api.tensors_on(storage_api.storage_of(tensor)) == 2
+    is_unchecked = storage_api.with_geometry(tensor, (9,), (2,), 1).storage_offset() == 1
     del tensor
     outlives_tensor = storage() is not None
     del view
-    return bool(seen) and is_shared and is_counted and outlives_tensor and storage() is None
+    return bool(seen) and is_shared and is_unchecked and outlives_tensor and storage() is None
 
 
 ATTACHING = Feature("attach", lambda: _calls_can_be_wrapped() and _writes_are_seen() and _hooks_can_be_collected())

@@ -1,6 +1,6 @@
 """Storages as C++ sees them, behind the answers that paging gives in Python."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,11 @@ size_of: Callable[[UntypedStorage], int] = find("torch._C:StorageBase.nbytes")
 _FAKES = (find("torch._subclasses.fake_tensor:FakeTensor"), find("torch.nn.parameter:UninitializedTensorMixin"))
 _has_storage = find("torch._C:_has_storage")
 _is_transformed = find("torch._C:_functorch.is_functorch_wrapped_tensor")
-_use_count = find("torch._C:_storage_Use_Count")
 _over_address = find("torch._C:_construct_storage_from_data_pointer")
 _swap = find("torch._C:StorageBase._swap_data_ptr_")
+# Another tensor in the same storage, by sizes, strides and a step from this one's offset. Nothing checks the bounds.
+with_geometry: Callable[[Tensor, Sequence[int], Sequence[int], Any], Tensor]
+with_geometry = find("torch._C:_dynamo.guards._reinterpret_tensor")
 
 
 def key_of_storage(storage: UntypedStorage) -> int:
@@ -39,9 +41,15 @@ def untyped(storage: Any) -> UntypedStorage:
     return inner
 
 
-def tensors_on(storage: UntypedStorage) -> int:
-    """How many tensors use the storage. Its Python object counts as one more user."""
-    return int(_use_count(storage._cdata)) - 1
+def start_of(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    """An empty tensor at the storage's first byte."""
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (0,), (1,))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its storage, type, sizes and strides say all about it."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return not is_special and _has_storage(tensor)
 
 
 def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:

@@ -33,21 +33,6 @@ def read(memory: object) -> Limits:
 def own_accelerators(limits: Limits) -> list[torch.device]:
     """Those that the limits name, or else all. A replica has one: DistributedDataParallel fixes where gradients are."""
     present = accelerators()
-    if present and is_replica():
+    if present and rank_variable("WORLD_SIZE", default=1) > 1:
         return [local_device()]
     return [device for device in present if device.index in limits] or present
-
-
-def is_replica() -> bool:
-    return rank_variable("WORLD_SIZE", default=1) > 1
-
-
-def may_use_several(limits: Limits) -> bool:
-    """Whether a split may come. With no device yet, the script may still simulate several.
-
-    It does not start the driver, so that a script can still choose the visible devices.
-    """
-    kind = torch.accelerator.current_accelerator()
-    count = 0 if kind is None else torch.get_device_module(kind.type).device_count()
-    named = sum(index is not None for index in limits)
-    return not is_replica() and (named or count) != 1

@@ -6,7 +6,6 @@ import re
 import sys
 from types import FrameType
 
-import torch
 from torch import nn
 
 from autoplace._torch import call_frames
@@ -18,26 +17,11 @@ _OFFLOADING = (
     "autoplace: The likely cause is the script's own offloading or block swapping, since part of this model is on the "
     "CPU. Turn that off: autoplace pages the model by itself."
 )
-_SPLIT = (
-    "autoplace: A model was split over several devices, which this code may not allow. To keep it on one, name only "
-    "that device, as in `--memory {}=100%`."
-)
 
 
-def blame_split(error: BaseException, home: int) -> None:
-    """For an error of the kinds that torch raises. `home` is the index of the device that the script asked for."""
-    is_torchs_kind = isinstance(error, (RuntimeError, TypeError)) and not isinstance(error, torch.OutOfMemoryError)
-    if is_torchs_kind and _SPLIT.format(home) not in getattr(error, "__notes__", ()):
-        error.add_note(_SPLIT.format(home))
-
-
-def explain(error: BaseException, home: int | None) -> None:
-    """For an operator's error. `home` is None while no model has been split."""
-    if not _MISMATCH.search(str(error)):
-        return
-    if home is not None:
-        blame_split(error, home)
-    elif _REPAIR not in getattr(error, "__notes__", ()):
+def explain(error: BaseException) -> None:
+    """For an operator's error."""
+    if _MISMATCH.search(str(error)) and _REPAIR not in getattr(error, "__notes__", ()):
         model = _outermost_model()
         if model is not None and _is_offloaded(model):
             error.add_note(_OFFLOADING)

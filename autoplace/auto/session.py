@@ -5,22 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import weakref
 from collections.abc import Mapping
 from types import ModuleType, TracebackType
 from typing import Any
 
-from torch import nn
-
-from autoplace.auto import implicit, limits, mismatch
-from autoplace.auto.calls import Calls
-from autoplace.auto.splitter import Splitter
+from autoplace.auto import limits, mismatch
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.paging.pager import Pager
 from autoplace.paging.report.observer import Observer
-from autoplace.runtime import attach as runtime
-from autoplace.runtime import weights
-from autoplace.runtime.modules.state import state_of
 from autoplace.runtime.repair import everywhere
 from autoplace.transfer.speeds import read_speeds
 
@@ -34,10 +26,7 @@ class Session:
 
     def __init__(self, memory: limits.Limits, speeds: Mapping[str, float]) -> None:
         self._pager = Pager(memory, speeds)
-        self._observer = Observer(self._pager, lambda error: mismatch.explain(error, self._home_of_split()))
-        self._calls: Calls | None = None
-        self._splitter: Splitter | None = None
-        self._repaired: weakref.WeakSet[nn.Module] | None = None
+        self._observer = Observer(self._pager, mismatch.explain)
         self._is_asked_for = False  # and not only started for an "auto" model
         self._was_on: list[bool] = []  # for each `enable`, whether paging had been asked for before it
         self._pager.patches.when_imported("transformers.training_args", self._show_one_device)
@@ -57,34 +46,9 @@ class Session:
         return self._observer.html()
 
     def _configure(self, repair: bool) -> None:
-        may_split = limits.may_use_several(self._pager.limits)
-        if repair and self._repaired is None:
+        if repair:
             everywhere.start(self)
-            self._repaired = weakref.WeakSet()
             self._observer.is_needed = True
-        if self._calls is None and (repair or may_split):
-            self._calls = Calls(self._before_call)
-            self._calls.install(self._pager.patches)
-            self._splitter = Splitter(self._pager, self._calls)
-            implicit.keep_out_of_files(self._pager.patches, self._splitter.homes)
-
-    def _before_call(self, module: nn.Module) -> None:
-        if self._repaired is not None and state_of(module) is None and _can_be_attached(module):
-            implicit.attach(module, None)
-            self._repaired.add(module)
-        if self._splitter is not None:
-            self._splitter.before_call(module)
-            self._observer.is_needed |= bool(self._splitter.homes)
-
-    def _home_of_split(self) -> int | None:
-        """The index of the device that the script had asked for, once a model has been split."""
-        return None if self._splitter is None else next((x.index for x in self._splitter.homes.values()), None)
-
-    def _note_end(self, error: BaseException) -> None:
-        """The launcher's script has ended with this error."""
-        if (home := self._home_of_split()) is not None:
-            mismatch.blame_split(error, home)
-        self._observer.note_end(error)
 
     def _show_one_device(self, module: ModuleType) -> None:
         """The script was written for one device. `Trainer` would double its batches for DataParallel if it saw two."""
@@ -93,11 +57,7 @@ class Session:
             self._pager.patches.replace(module.TrainingArguments, "n_gpu", property(lambda x: min(count.__get__(x), 1)))
 
     def _close(self) -> None:
-        everywhere.stop(self)  # this also ends the repair that a split began, if its model has gone
-        for module in list(self._repaired or ()):
-            state = state_of(module)
-            if state is not None and state.options.is_implicit and not state.options.device_map:
-                runtime.detach(module)
+        everywhere.stop(self)
         Session.current = None
 
 
@@ -108,10 +68,10 @@ def enable(memory: object = None, speeds: Mapping[str, float] | None = None, rep
 
     Args:
         memory: Each device's limit, as `"16GiB"` for every card, `"0=24GB,1=90%,cpu=24GiB"` or a dict. If it names
-            cards, only those are used for a split. By default each offers what is free on it.
+            cards, only those are used. By default each offers what is free on it.
         speeds: The link's bytes and the device's FLOPs in a second, as `{"link": 24e9, "flops": 150e12}`. By default
             they are measured when paging starts.
-        repair: Also attach every model at its first call, with `repair="everywhere"`.
+        repair: Also repair every operator whose tensors are on different devices.
 
     Raises:
         PlacementError: An argument cannot be used. Nothing has changed.
@@ -139,7 +99,7 @@ def start(memory: limits.Limits, speeds: Mapping[str, float], repair: bool) -> S
 
 
 def disable() -> None:
-    """Bring every tensor back to its device, and stop paging. A model that was split stays split, and attached.
+    """Bring every tensor back to its device, and stop paging.
 
     Raises:
         DoesNotFitError: The tensors do not fit. Paging stays on.
@@ -157,11 +117,6 @@ def load_ipython_extension(shell: Any) -> None:
 
 def unload_ipython_extension(shell: Any) -> None:
     disable()
-
-
-def _can_be_attached(module: nn.Module) -> bool:
-    has_weights = next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
-    return has_weights and type(module).__hash__ is not None and not weights.unloaded(module)
 
 
 def _after_fork() -> None:

@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         script.run(options.target, options.is_module, argv[ours:])
     except BaseException as error:
-        session._note_end(error)
+        session._observer.note_end(error)
         script.hide_launcher_from_traceback()
         raise
     return 0

@@ -9,5 +9,6 @@ Every tensor stays on the device that the program asked for. Only its bytes leav
   `Copier` moves the bytes.
 - `Operation`: what does this one operator need, on which cards? `mode.py` makes one, and `attempts.py` runs it.
 
-`guards/` covers what reaches memory without an operator. docs/architecture.md follows one operator through the files.
+`guards/` covers what reaches memory without an operator, and `lending/` uses other cards as more places for bytes and
+kernels. docs/architecture.md follows one operator through the files.
 """

@@ -12,13 +12,14 @@ from torch import UntypedStorage
 from autoplace._torch import operator_api, storage_api
 from autoplace.errors import OutOfRoomError
 from autoplace.paging import attempts
+from autoplace.paging.card import Card
 from autoplace.paging.holds import Keys
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator
 from autoplace.paging.page import OUT
 from autoplace.text.sizes import format_size
 
-_READ, _WRITE, _ALLOCATE = Operator("a direct read"), Operator("a direct write"), Operator("a new storage")
+_READ, _WRITE, _ALLOCATE = Operator("a direct read"), Operator("a tensor's raw memory"), Operator("a new storage")
 _READ.written = _ALLOCATE.written = []
 _READ.makes_tensors = _WRITE.makes_tensors = _ALLOCATE.makes_tensors = False
 _ALLOCATE.may_repeat = True
@@ -59,26 +60,45 @@ def end_paging(ledger: Ledger, purpose: str) -> None:
     Raises:
         OutOfRoomError: They do not fit. Paging goes on.
     """
-    with ledger.lock:
+    with ledger.twins.lock, ledger.lock:
+        if ledger.ended_by:
+            return
         ledger.settle()
-        for card in ledger.cards.values():
-            out = [page for page in card.pages.values() if page.state is OUT]
-            card.capacity.read()
-            needed = card.capacity.allocated() + sum(page.nbytes for page in out)
-            if out and needed > card.capacity.nbytes:
-                card.capacity.give_up_margin()
+        home = None if ledger.lender is None else ledger.lender.home
+        needs = {
+            card: _check_room(card, ledger.twins.bytes_away() * (card is home), purpose)
+            for card in ledger.cards.values()
+        }
+        if ledger.lender is not None:
+            ledger.lender.recall_all()
+            ledger.settle()
+        for card, needed in needs.items():
             try:
-                if out and needed > card.capacity.nbytes:
-                    raise torch.OutOfMemoryError
-                for page in out:
+                for page in [page for page in card.pages.values() if page.state is OUT]:
                     card.fetch(page)
             except BaseException as error:
                 ledger.needs_recount = True
                 if not isinstance(error, torch.OutOfMemoryError):
                     raise
-                raise OutOfRoomError(
-                    f"{purpose} needs every tensor on its device, but {card.device} would run out of memory: they take "
-                    f"{format_size(needed)}, and it offers {format_size(card.capacity.nbytes)}. Delete some of them, "
-                    "or move them to the CPU, first. Paging is still on."
-                ) from None
+                raise _refusal(card, needed, purpose) from None
         ledger.end(purpose)
+
+
+def _check_room(card: Card, away: int, purpose: str) -> int:
+    """The bytes that the card needs for all of its tensors."""
+    missing = away + sum(page.nbytes for page in card.pages.values() if page.state is OUT)
+    card.capacity.read()
+    needed = card.capacity.allocated() + missing
+    if missing and needed > card.capacity.nbytes:
+        card.capacity.give_up_margin()
+    if missing and needed > card.capacity.nbytes:
+        raise _refusal(card, needed, purpose)
+    return needed
+
+
+def _refusal(card: Card, needed: int, purpose: str) -> OutOfRoomError:
+    return OutOfRoomError(
+        f"{purpose} needs every tensor on its device, but {card.device} would run out of memory: they take "
+        f"{format_size(needed)}, and it offers {format_size(card.capacity.nbytes)}. Delete some of them, "
+        "or move them to the CPU, first. Paging is still on."
+    )

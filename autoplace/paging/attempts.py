@@ -48,6 +48,8 @@ def run(
     is_recorded: bool = True,
 ) -> Any:
     """Call something whose arguments the caller holds, with those on their devices and room for its results."""
+    if ledger.lender is not None and not operator.may_travel:
+        ledger.lender.recall(operator, args, kwargs)
     operation, remedies = Operation(ledger, operator, args, kwargs), None
     operation.is_recorded = is_recorded
     if operator.is_convolution and not ledger.is_busy and operation.tensors:

@@ -26,6 +26,7 @@ from autoplace.paging.readings import Reading
 from autoplace.paging.schedule.costs import rates_of
 from autoplace.paging.schedule.schedule import Schedule
 from autoplace.text.progress import Progress
+from autoplace.transfer.speeds import Speeds
 
 _FIRST_SHARE = 0.97  # of the capacity, as the budget
 _LOWEST_SHARE = 0.7
@@ -64,13 +65,17 @@ class Card:
         self.is_started = False
         self.measure()
 
+    @property
+    def rates(self) -> Speeds:
+        return rates_of(self.device, self._speeds, self.capacity.nbytes)
+
     def start(self) -> None:
         """Get ready to move pages. Work that was queued before now is on streams that the copier has not seen."""
         torch.accelerator.synchronize(self.device.index)
         if not self.is_started:
             self.copier = Copier(self.device, HostPool(self._host, self.capacity.nbytes))
             self.resting.copiers[self.device.index] = self.copier
-            self.schedule = Schedule(self.pages, rates_of(self.device, self._speeds, self.capacity.nbytes))
+            self.schedule = Schedule(self.pages, self.rates)
             self.is_started = True
         self.capacity.read()
         self.capacity.enforce()

@@ -141,11 +141,41 @@ class Copier:
     def before_freeing(self, page: Page) -> None:
         """The allocator hands freed memory out again at once, on the stream that allocated it, whichever that was."""
         self.await_copies(page)
+        self._join()
+
+    def join_streams(self) -> None:
+        """Make each compute stream, with this thread's, wait for the others."""
+        self.note_stream()
+        self._join()
+
+    def _join(self) -> None:
         streams = list(self._compute.values())
         for stream in streams[1:]:
             streams[0].wait_stream(stream)
         for stream in streams[1:]:
             stream.wait_stream(streams[0])
+
+    def share_with_all_streams(self, tensor: Tensor) -> None:
+        """For memory that the script takes to be older than it is, and so to belong to another stream."""
+        for stream in self._compute.values() if self.has_several_streams else ():
+            tensor.record_stream(stream)
+
+    def discard(self, page: Page | None, storage: UntypedStorage) -> None:
+        """Free the device memory of a storage whose bytes are no longer needed here."""
+        if page is not None:
+            self.await_copies(page)
+        self.join_streams()
+        if page is not None and page.shell is not None:
+            self._move(self._empty, page, storage)
+        self.resize(storage, 0)
+
+    def resize(self, storage: UntypedStorage, nbytes: int) -> None:
+        try:
+            self.is_moving = True
+            with operator_api.unobserved():
+                storage.resize_(nbytes)
+        finally:
+            self.is_moving = False
 
     def bytes_on_host(self, copy: Backing) -> Tensor:
         """A copy's bytes, once they have arrived."""

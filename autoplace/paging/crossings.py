@@ -47,9 +47,11 @@ def download(ledger: Ledger, operator: Operator, source: Tensor, kwargs: dict[st
     current_move.advance(source.nbytes)
     storage, card = storage_api.storage_of(source), ledger.cards[page.index]
     is_whole = source.nbytes == page.nbytes
+    is_alias = ledger.lender is not None and card is not ledger.lender.home
+    is_weight = page.is_weight if is_alias else isinstance(source, nn.Parameter)
     with ledger.lock, operator_api.unobserved():
         is_short = not ledger.host.has_room_to_spare(max(current_move.bytes_left(), 0) + page.nbytes)
-        row = _mapped(ledger, card, page) if is_whole and is_short and isinstance(source, nn.Parameter) else None
+        row = _mapped(ledger, card, page) if is_whole and is_short and is_weight else None
         if row is None and page.state is OUT and page.copy is not None:
             start = int(source.storage_offset()) * source.element_size()
             row = card.copier.bytes_on_host(page.copy)[start : start + source.nbytes].clone()

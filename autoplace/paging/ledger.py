@@ -14,10 +14,11 @@ import gc
 import itertools
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from autoplace._torch import operator_api, storage_api
 from autoplace.hardware.devices import is_accelerator
@@ -27,13 +28,31 @@ from autoplace.paging.files.parking import Mappings
 from autoplace.paging.files.resting import Resting
 from autoplace.paging.holds import Holds
 from autoplace.paging.host import Host
+from autoplace.paging.lending.twins import Twins
+from autoplace.paging.operators import Operator
 from autoplace.paging.origins import Origins
 from autoplace.paging.page import FROZEN, OUT, Page
 from autoplace.paging.readings import Listener
 from autoplace.paging.training import Training
 
-_KEPT = "_autoplace_kept"  # a storage that must stay has this attribute, which says whether it was also exported
+_KEPT = "_autoplace_kept"  # a storage that must stay has this attribute
 _SMALLEST_CREDIT = 1 / 64  # of the budget, so that a nearly full device is not asked at every operator
+
+
+class Lending(Protocol):
+    """What the rest of paging knows of `lending/lender.py`."""
+
+    borrowed: dict[int, Card]
+    kept_at_home: dict[str, None]
+    home: Card
+
+    def run(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], is_nested: bool) -> Any: ...
+
+    def recall(self, operator: Operator, args: Sequence[Any], kwargs: Any) -> None: ...
+
+    def recall_all(self) -> None: ...
+
+    def join(self, stream: Any) -> None: ...
 
 
 class Ledger:
@@ -52,7 +71,10 @@ class Ledger:
         self.holds, self.host, self.origins = Holds(), Host(limits.get(None)), Origins()
         self.resting, self.mappings = Resting(self.pages), Mappings()
         self.training, self.listener = Training(), Listener()
+        self.twins = Twins()
+        self.lender: Lending | None = None  # once another card has been borrowed
         self.limits, self._speeds = dict(limits), dict(speeds)
+        self.names_several = len(self.limits.keys() - {None}) > 1  # cards
         self._numbers = itertools.count(1)
 
     # Cards
@@ -63,7 +85,7 @@ class Ledger:
             self._speeds.update(speeds)
             if limits:
                 self.limits = {**self.limits, **limits}
-                self.host.limit = self.limits.get(None)
+                self.host.limit, self.names_several = self.limits.get(None), len(self.limits.keys() - {None}) > 1
                 for index, card in self.cards.items():
                     card.capacity.limit, self.credits[index] = self.limit_of(index), 0
                     card.capacity.read()
@@ -217,6 +239,39 @@ class Ledger:
             return self.adopt(storage_api.storage_of(tensor), is_new=False)
         return page
 
+    def note_weight(self, weight: Any) -> None:
+        """An operator has been given this. If it is a parameter, its pages learn whether they are trained."""
+        for part in storage_api.dense_parts([weight]) if isinstance(weight, nn.Parameter) else ():
+            holder = self.twins.with_bytes(part) if self.lender is not None else part
+            key = storage_api.key_of(holder)
+            page = self.pages.get(key)
+            if page is None and self.is_young(key):
+                with self.lock:
+                    page = self.page_of(holder) if self.is_busy else None
+            if page is not None:
+                self.training.note_use(page, weight)
+
+    def vacate(self, card: Card, storage: UntypedStorage) -> None:
+        """Free all that a storage has on its card and on the host, since another card has its bytes."""
+
+        def free() -> None:
+            page = self.pages.get(key)
+            card.copier.discard(page, storage)
+            card.nursery.remove(key)
+            if page is not None:
+                self.dead.append(page)
+                del self.pages[key]
+
+        key = storage_api.key_of_storage(storage)
+        with self.lock:
+            try:
+                free()
+            except BaseException:  # a page without memory must not stay on the card's lists
+                free()
+                raise
+            finally:
+                self.settle()
+
     def is_moving(self) -> bool:
         """Whether a copier is at work. Under the lock, it can only be this thread's."""
         return self.is_busy and any(card.copier.is_moving for card in self.cards.values())
@@ -224,13 +279,10 @@ class Ledger:
     def is_kept(self, storage: UntypedStorage) -> bool:
         return hasattr(storage, _KEPT)
 
-    def is_exported(self, storage: UntypedStorage) -> bool:
-        return bool(getattr(storage, _KEPT, False))
-
-    def keep(self, storage: UntypedStorage, is_exported: bool = True) -> None:
-        """Never page a storage again. It must be on its device. `is_exported` says that others surely point into it."""
+    def keep(self, storage: UntypedStorage) -> None:
+        """Never page a storage again. It must be on its device."""
         with self.lock:
-            setattr(storage, _KEPT, is_exported or self.is_exported(storage))
+            setattr(storage, _KEPT, True)
             page = self.pages.get(storage_api.key_of_storage(storage))
             if page is not None:
                 self.cards[page.index].keep(page)
@@ -281,7 +333,7 @@ class Ledger:
     def end(self, cause: str) -> None:
         """Forget all pages, and never wake again. Every page must be on its device."""
         with self.lock:
-            self.is_busy, self.ended_by = False, cause
+            self.is_busy, self.ended_by, self.lender = False, cause, None
             for card in self.cards.values():
                 card.close()
             self.pages.clear()

@@ -35,23 +35,33 @@ def pieces(ledger: Ledger, args: Sequence[Any], kwargs: Mapping[str, Any]) -> li
     largest = largest_piece(ledger, first[0]) if isinstance(first, (list, tuple)) and len(first) > 1 else None
     if largest is None:
         return []
-    count = len(first)
-    columns = [x for x in (*args, *kwargs.values()) if _is_column(x, count) and isinstance(x, (list, tuple))]
-    sizes = [
-        sum(x.numel() * x.element_size() for x in row if isinstance(x, Tensor)) for row in zip(*columns, strict=True)
-    ]
-    parts = list(cut(sizes, largest))
-    if len(parts) == 1:
-        return []
+    sizes = [sum(x.numel() * x.element_size() for x in row if isinstance(x, Tensor)) for row in rows(args, kwargs)]
+    parts = [range(len(first))[part] for part in cut(sizes, largest)]
+    return [only_rows(args, kwargs, part) for part in parts] if len(parts) > 1 else []
 
-    def take(value: Any, part: slice) -> Any:
-        return value[part] if _is_column(value, count) else value
 
-    return [([take(x, part) for x in args], {name: take(x, part) for name, x in kwargs.items()}) for part in parts]
+def rows(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """For each tensor of the first list, the entries of all lists that go with it."""
+    count = next((len(x) for x in args if isinstance(x, (list, tuple))), 0)
+    columns = [x for x in (*args, *kwargs.values()) if isinstance(x, (list, tuple)) and len(x) == count]
+    return zip(*columns, strict=True)
+
+
+def only_rows(
+    args: Sequence[Any], kwargs: Mapping[str, Any], numbers: Sequence[int]
+) -> tuple[list[Any], dict[str, Any]]:
+    count = next(len(x) for x in args if isinstance(x, (list, tuple)))
+
+    def take(value: Any) -> Any:
+        if not _is_column(value, count):
+            return value
+        return value[list(numbers)] if isinstance(value, Tensor) else [value[number] for number in numbers]
+
+    return list(map(take, args)), {name: take(value) for name, value in kwargs.items()}
 
 
 def _is_column(value: Any, count: int) -> bool:
     """Whether it has an entry for each tensor of the first list. Scalars may come as one tensor."""
     if isinstance(value, Tensor):
-        return value.shape == (count,)
+        return value.is_cpu and value.shape == (count,)
     return isinstance(value, (list, tuple)) and len(value) == count

@@ -9,10 +9,10 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoplace._torch import dispatch_stack, operator_api, storage_api
-from autoplace.paging import access, attempts, crossings, holds, lists, operators, shortcut
+from autoplace.paging import access, attempts, crossings, holds, lists, operators, shortcut, views
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
 
@@ -40,18 +40,23 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
     if ledger is not None and ledger.mappings.is_used:
         ledger.mappings.check(args)
     if operator.is_view:
-        return op(*args, **kwargs) if ledger is None else _view(ledger, op, args, kwargs)
+        return op(*args, **kwargs) if ledger is None else _view(ledger, operator, args, kwargs)
     operator_api.honour_lazy_signs()
     if operator.needs_autocast:
         operator_api.honour_autocast()
-    if ledger is None:
-        return op(*args, **kwargs)
+    return op(*args, **kwargs) if ledger is None else run_paged(ledger, operator, args, kwargs, False)
 
-    # Held before `is_busy` is read, because another thread may wake the ledger at any moment.
-    running, thread = ledger.holds.running, get_ident()
+
+def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], is_placed: bool) -> Any:
+    """`is_placed` says that the lender has chosen its card."""
+    # Held before the ledger is read, because another thread may wake it or borrow a card at any moment.
+    op, running, thread = operator.op, ledger.holds.running, get_ident()
     outer = running.get(thread)
     try:
         running[thread] = args, kwargs, outer
+        if ledger.lender is not None and not is_placed:
+            running[thread] = outer
+            return ledger.lender.run(operator, args, kwargs, outer is not None)
         if operator.source is not None and isinstance(source := args[operator.source], Tensor):
             target = kwargs.get("device") or args[0].device
             if source.device != target and target.type != "cpu":
@@ -85,33 +90,33 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
         running[thread] = outer
 
 
-def _view(ledger: Ledger, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A view needs no bytes. But some check their storage's size, which is 0 for a page that is out and no mirror."""
-    if not ledger.is_busy:
+def _view(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view needs no bytes. But some check their storage's size, which may be 0 while the bytes are elsewhere."""
+    op = operator.op
+    if ledger.is_busy and args and type(args[0]) is not Tensor and op is not _DETACH:  # `state_dict()` trains nothing
+        ledger.note_weight(args[0])
+    twins = ledger.twins.by_key
+    if not (twins and operator.is_geometry and _bytes_elsewhere(ledger, args[0], are_out=False)):
         try:
             return op(*args, **kwargs)
         except RuntimeError:
             if not ledger.is_busy:
                 raise
-    if args and isinstance(args[0], nn.Parameter) and op is not _DETACH:  # `state_dict()` trains nothing
-        _note_weight(ledger, args[0])
-    try:
-        return op(*args, **kwargs)
-    except RuntimeError:
-        pass
+    nbytes = operator.is_geometry and dispatch_stack.is_empty() and _bytes_elsewhere(ledger, args[0], are_out=True)
+    if nbytes and (view := views.without_memory(op, args, kwargs, nbytes)) is not None:
+        return view
     with access.reading(ledger, args):
         return op(*args, **kwargs)
 
 
-def _note_weight(ledger: Ledger, weight: Tensor) -> None:
-    for part in storage_api.dense_parts([weight]):
-        key = storage_api.key_of(part)
-        page = ledger.pages.get(key)
-        if page is None and ledger.is_young(key):
-            with ledger.lock:
-                page = ledger.page_of(part) if ledger.is_busy else None
-        if page is not None:
-            ledger.training.note_use(page, weight)
+def _bytes_elsewhere(ledger: Ledger, tensor: Tensor, are_out: bool) -> int:
+    """The true size of a storage that is away, or with `are_out` of a page too. Otherwise 0."""
+    try:
+        key = storage_api.key_of(tensor)
+    except RuntimeError:  # it is sparse
+        return 0
+    record = ledger.twins.away(key) or (ledger.pages.get(key) if are_out else None)
+    return 0 if record is None or tensor.is_nested or tensor.is_quantized else record.nbytes
 
 
 def _with_subclasses(ledger: Ledger | None, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -120,8 +125,7 @@ def _with_subclasses(ledger: Ledger | None, op: Any, types: Any, args: Sequence[
         return op(*args, **kwargs)
     if ledger is not None and ledger.is_busy:
         for tensor in argument_tensors(args):
-            if isinstance(tensor, nn.Parameter):
-                _note_weight(ledger, tensor)
+            ledger.note_weight(tensor)
     return NotImplemented
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autoplace._torch import operator_api
 from autoplace.paging.schedule.costs import flop_counter
+from autoplace.paging.views import ONLY_GEOMETRY
 
 
 class OperatorKind(enum.Enum):
@@ -27,7 +28,9 @@ class OperatorKind(enum.Enum):
 _COLLECTIVES = re.compile(r"_?c10d.*|symm_mem|_dtensor")
 _LISTS = re.compile(r"_foreach_.*|_fused_(adamw?|sgd|adagrad)_|_amp_foreach_.*_")
 _NO_BYTES = re.compile(r"_unsafe_view|is_pinned|is_same_size|sym_.*|is_contiguous|size|stride|numel|dim|storage_offset")
-_PLAIN_VALUES = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.layout, str})
+PLAIN_VALUES = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.layout, str})
+# cuDNN's recurrent layers keep weights and random state in buffers of their own. The others make no ordinary tensor.
+_STAY_AT_HOME = re.compile(r".*(cudnn|miopen)_(rnn|init_dropout).*|record_stream|_efficientzerotensor|.*nested.*")
 _COPIES = {"_to_copy": 0, "copy_": 1}
 _STATISTICS = ("running_mean", "running_var")  # batch norm writes them, whatever its schema says
 
@@ -50,6 +53,10 @@ class Operator:
         self.may_repeat = False  # after running out of memory
         self.is_simple = False  # while memory is plentiful, it is just called
         self.is_modest = False  # it may take the shortcut; that ends once it has made a large result of small operands
+        self.is_geometry = False  # it is a view that `views.py` can work out
+        self.is_torchs = False  # it is in ATen, and so no library's own code gets addresses
+        self.may_travel = False  # to a borrowed card
+        self.only_looks = False  # it makes no tensor and writes none, as `item` does
         self.expected_bytes: int | None = None  # the least room to make for it
         self.count_flops = flop_counter(name)
 
@@ -114,7 +121,13 @@ def _from_schema(op: Any) -> Operator:
         operator.kind in (OperatorKind.KERNEL, OperatorKind.LISTS) and not operator.needs_autocast and name != "empty"
     )
     operator.is_simple = is_ordinary and not needs_care
-    operator.is_modest = operator.is_simple and operator.kind is OperatorKind.KERNEL and not operator.may_resize
+    operator.is_torchs = schema.namespace == "aten"
+    operator.is_geometry = operator.is_view and ONLY_GEOMETRY.fullmatch(name) is not None
+    operator.only_looks = not operator.makes_tensors and not operator.written
+    changes_geometry = operator.may_resize or operator.takes_storage or torch.Tag.inplace_view in op.tags
+    is_kernel = operator.kind in (OperatorKind.KERNEL, OperatorKind.LISTS)
+    operator.may_travel = is_kernel and not changes_geometry and not _STAY_AT_HOME.fullmatch(name)
+    operator.is_modest = operator.is_simple and operator.kind is OperatorKind.KERNEL and operator.may_travel
     return operator
 
 
@@ -139,7 +152,7 @@ def argument_tensors(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among `values`, and in their lists, tuples and dicts."""
     found = []
     for value in values:
-        if type(value) in _PLAIN_VALUES:  # `isinstance` is slow to say no about a tensor
+        if type(value) in PLAIN_VALUES:  # `isinstance` is slow to say no about a tensor
             continue
         if isinstance(value, Tensor):
             found.append(value)

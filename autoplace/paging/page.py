@@ -86,7 +86,7 @@ class Page(weakref.ref[UntypedStorage]):
 
     __slots__ = (
         *("index", "key", "name", "narrow", "nbytes", "number", "origin", "wide"),
-        *("arrival", "copy", "departure", "is_weight", "role", "shell", "state", "trained_after"),
+        *("arrival", "copy", "departure", "is_weight", "role", "shell", "state"),
         *("born", "due", "is_needed", "last_slot", "last_use", "ready_at", "returns"),
     )
     # A weak reference would compare and hash as its storage does, and fail once that has gone.
@@ -114,7 +114,6 @@ class Page(weakref.ref[UntypedStorage]):
         self.departure: Any = None
         self.narrow: Narrow | None = None
         self.wide: Page | None = None  # the latest exact cast of it
-        self.trained_after: int | None = None  # the latest backward pass, when it was last used with gradients on
 
         # For the schedule. Positions count the operators that its device has recorded.
         self.born = self.last_use = 0
@@ -171,10 +170,11 @@ class Page(weakref.ref[UntypedStorage]):
         self.state = KEPT
 
     def bury(self) -> None:
-        """Its storage has died."""
+        """Its storage has died, or has handed its bytes to another card."""
         heir = self.wide.narrow if self.wide is not None else None
         if heir is not None and heir.copy is None:
             self.copy, heir.copy = None, self.copy
+        self.state = KEPT  # so that no list offers it again
         self.release_copy()
         self.forget_casts()
 
@@ -216,15 +216,17 @@ class Page(weakref.ref[UntypedStorage]):
 
     # Its role
 
-    def note_training(self, latest_backward: int | None) -> None:
-        """It is a weight that is used with gradients on. `latest_backward` is None inside a backward pass."""
+    def note_training(self) -> None:
+        """It is a weight that is used with gradients on."""
         self.is_weight, self.role = True, TRAINED
         self.forget_casts()
-        if latest_backward is not None:
-            self.trained_after = latest_backward
 
     def note_reading(self, may_be_trained: bool) -> None:
         """It is a weight that is used without gradients. One that has been trained stays so while it could be again."""
         self.is_weight = True
         if self.role is UNKNOWN or not may_be_trained:
             self.role = FROZEN
+
+    def take_role_of(self, other: Page) -> None:
+        """This new page has the bytes that `other` has on another card."""
+        self.is_weight, self.role = other.is_weight, other.role

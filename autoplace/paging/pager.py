@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from autoplace._torch import dispatch_stack, operator_api, proofs, storage_api
+from autoplace._torch import operator_api, proofs, storage_api
 from autoplace.paging import access, guards
 from autoplace.paging.guards.patches import Patches
 from autoplace.paging.ledger import Ledger
+from autoplace.paging.lending.turns import Turns
 from autoplace.paging.mode import MODE
 from autoplace.paging.page import Page
 from autoplace.paging.readings import Listener, Reading
@@ -38,6 +38,7 @@ class Pager:
         Pager.current = self
         try:
             guards.install(self.patches)
+            Turns(self._ledger, self.patches)
         except BaseException:
             self.switch_off()
             raise
@@ -55,13 +56,13 @@ class Pager:
         Raises:
             OutOfRoomError: The pages do not fit. Paging stays on.
         """
-        with self.lock:
+        with self._ledger.twins.lock, self.lock:
             access.end_paging(self._ledger, "autoplace.disable()")
             self.switch_off()
 
     def switch_off(self) -> None:
         """Remove the mode and the guards, without touching a device. Only a forked worker may have pages out."""
-        MODE.ledger = Pager.current = None
+        MODE.ledger = Pager.current = self._ledger.lender = None
         self._ledger.pages.clear()
         # A worker must not free its parent's streams and pinned memory.
         Pager._abandoned = self._ledger if self._ledger.is_busy else None
@@ -99,27 +100,18 @@ class Pager:
             self._ledger.settle()
             return {index: card.reading() for index, card in self._ledger.cards.items()}
 
-    def open(self, device: torch.device) -> Reading | None:
-        """Look at a device that the program may not have used yet. None if it cannot page."""
-        card = self._ledger.card(device)
-        return None if card is None else card.reading()
-
     def pages(self) -> list[Page]:
         """They are for reading only."""
         return list(self._ledger.pages.values())
 
     def page_of(self, tensor: Tensor) -> Page | None:
-        return self._ledger.pages.get(storage_api.key_of(tensor))
+        """The page that has this dense tensor's bytes, on whichever card."""
+        return self._ledger.pages.get(storage_api.key_of(self._ledger.twins.with_bytes(tensor)))
 
-    def is_needed_in_place(self, tensor: Tensor) -> bool:
-        """Whether a graph that awaits its backward, or another library, may point into this dense tensor's memory."""
-        page = self.page_of(tensor)
-        awaits_backward = page is not None and page.trained_after == self._ledger.training.latest_backward
-        return awaits_backward or self._ledger.is_exported(storage_api.storage_of(tensor))
-
-    def unseen(self) -> AbstractContextManager[None]:
-        """For a look at tensors that reads none of their bytes, and must not count as a use."""
-        return dispatch_stack.without(MODE)
+    @property
+    def kept_at_home(self) -> list[str]:
+        """The names of what has kept blocks off a borrowed card."""
+        return [] if self._ledger.lender is None else list(self._ledger.lender.kept_at_home)
 
 
 def may_stop_here() -> bool:

@@ -25,6 +25,6 @@ class Training:
             return
         if tensor.requires_grad and torch.is_grad_enabled():
             self.graphs_built += 1
-            page.note_training(self.latest_backward if operator_api.backward_pass_id() < 0 else None)
+            page.note_training()
         else:
             page.note_reading(may_be_trained=tensor.requires_grad or bool(storage_api.gradient_of(tensor)))

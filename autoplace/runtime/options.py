@@ -23,7 +23,6 @@ class Options:
     everywhere: bool = False
     ahead: int = 1  # how many checkpointed regions a card may recompute before backward reaches them
     alternates: bool = False  # a plan has its blocks take turns, so tensors go back and forth on purpose
-    is_implicit: bool = False  # `enable()` attached the model, and the script does not know
     device_map: DeviceMap | None = None
     warned: set[str] = dataclasses.field(default_factory=set)
 

@@ -17,7 +17,7 @@ from autoplace._torch import storage_api
 from autoplace.paging import nursery
 from autoplace.paging.mode import MODE
 from autoplace.testing import simulate
-from tests.paging.support import SPEEDS, exactly, on_host, small_devices
+from tests.paging.support import SLOW, SPEEDS, exactly, on_host, small_devices
 
 WIDTH = 32
 OPTIMIZERS = [
@@ -144,27 +144,25 @@ def play(seed, dropout):
 
 
 def check(seed, devices=1):
-    """Returns the bytes that were paged, and whether a model was split."""
+    """Returns the bytes that left the first device, and whether another device computed."""
     draw = random.Random(-seed)
-    dropout = 0.2 if devices == 1 else 0.0  # each device has a generator of its own
+    dropout = 0.2
     simulation = small_devices(1 << 30)
     want, peak = play(seed, dropout), simulation.peak_bytes[simulation.devices[0]]
     simulation = small_devices(max(draw.uniform(0.2, 0.6) * peak, 64 << 10), devices)
     can_mirror, storage_api.CAN_MIRROR = storage_api.CAN_MIRROR, storage_api.CAN_MIRROR and draw.random() < 0.5
+    speeds = draw.choice([SPEEDS, SLOW]) if devices > 1 else SPEEDS
     largest, nursery._LARGEST = nursery._LARGEST, draw.choice([nursery._LARGEST, 1 / 16])  # so that some are young
     try:
-        with autoplace.enable(speeds=SPEEDS) as session, simulation.timeline(**SPEEDS) as timeline:
+        with autoplace.enable(speeds=speeds), simulation.timeline(**SPEEDS) as timeline:
             got = play(seed, dropout)
             paged = sum(card.copier.downloaded for card in MODE.ledger.cards.values() if card.is_started)
             gc.collect()
     finally:
         storage_api.CAN_MIRROR, nursery._LARGEST = can_mirror, largest
     assert not timeline.races, timeline.races[0]
-    if devices == 1:
-        exactly(got, want)
-    else:  # gradients meet in another order
-        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
-    return paged, bool(session._splitter and session._splitter.homes)
+    exactly(got, want)
+    return paged, len(timeline.busy) > 1
 
 
 def main(count, devices=1, first=0):
@@ -173,18 +171,18 @@ def main(count, devices=1, first=0):
     check(0)
     gc.collect()
     gc.freeze()
-    different = paged = split = 0
+    different = paged = lent = 0
     for seed in range(first, first + count):
         try:
             with contextlib.redirect_stderr(io.StringIO()):
-                moved, was_split = check(seed, devices)
-            paged, split = paged + bool(moved), split + was_split
+                moved, was_lent = check(seed, devices)
+            paged, lent = paged + bool(moved), lent + was_lent
         except Exception as error:
             different += 1
             print(f"seed {seed}: {type(error).__name__}: {str(error)[:300]}", flush=True)
         gc.collect()
         autoplace.disable()
-    print(f"{count} life cycles on {devices} devices: {paged} paged, {split} split, {different} different")
+    print(f"{count} life cycles on {devices} devices: {paged} paged, {lent} on several, {different} different")
     return bool(different)
 
 

@@ -1,4 +1,7 @@
-"""torch's samples of its operators, with operands paged out. `python -m tests.paging.operator_samples` runs all."""
+"""torch's samples of its operators, with operands paged out or on another device.
+
+`python -m tests.paging.operator_samples [DEVICES]` runs all.
+"""
 
 import contextlib
 import gc
@@ -15,7 +18,7 @@ from autoplace._torch import storage_api
 from autoplace.paging import card, room
 from autoplace.paging.mode import MODE
 from autoplace.testing import simulate
-from tests.paging.support import SPEEDS, on_host
+from tests.paging.support import SPEEDS, borrow, on_host, seated_on, send_away
 
 DTYPES = (torch.float32, torch.complex64, torch.int64)
 SAMPLES = 4
@@ -31,9 +34,12 @@ def pairs():
     return [(info, dtype) for info in defined for dtype in DTYPES if info.supports_dtype(dtype, "cpu")]
 
 
-def evict_everything():
+def evict_everything(tensors):
+    """With a borrowed device, they first go there."""
     ledger = MODE.ledger
     if ledger is not None:
+        if ledger.lender is not None:
+            send_away(*tensors)
         with ledger.lock:
             ledger.wake()
             ledger.settle()
@@ -53,16 +59,16 @@ def run(info, sample):
     torch.manual_seed(0)
     first, args, kwargs = operands = pytree.tree_map(to_device, (sample.input, sample.args, sample.kwargs))
     tensors = [x for x in pytree.tree_leaves(operands) if isinstance(x, torch.Tensor)]
-    evict_everything()
+    evict_everything(tensors)
     outputs = [x for x in pytree.tree_leaves(info.op(first, *args, **kwargs)) if isinstance(x, torch.Tensor)]
     losses = [x.abs().sum() for x in outputs if x.requires_grad]
-    evict_everything()
+    evict_everything(tensors + outputs)
     gradients = losses and torch.autograd.grad(sum(losses), [x for x in tensors if x.requires_grad], allow_unused=True)
-    evict_everything()
+    evict_everything(tensors + outputs)
     return on_host([outputs, tensors, list(gradients)])
 
 
-def check(info, dtype):
+def check(info, dtype, is_lent=False):
     """Returns how many samples were compared. Those that plain torch refuses on a simulated device are left out."""
     torch.manual_seed(0)
     has_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype != torch.int64
@@ -71,8 +77,12 @@ def check(info, dtype):
         with contextlib.suppress(Exception):
             wanted.append((sample, run(info, sample)))
     with contextlib.redirect_stderr(io.StringIO()), autoplace.enable(speeds=SPEEDS):
-        for sample, want in wanted:
-            torch.testing.assert_close(run(info, sample), want, rtol=1e-4, atol=1e-5, equal_nan=True)
+        if is_lent:
+            borrow(1)
+        for number, (sample, want) in enumerate(wanted):
+            with seated_on(1) if is_lent and number % 2 else contextlib.nullcontext():
+                got = run(info, sample)
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5, equal_nan=True)
     return len(wanted)
 
 
@@ -88,16 +98,16 @@ def every_storage_a_page():
         card._ALWAYS_A_PAGE, storage_api.CAN_MIRROR = before
 
 
-def main():
+def main(devices=1):
     chosen = pairs()
-    simulate(1, "64MiB")
+    simulate(devices, "64MiB")
     torch.set_num_threads(1)
     compared = different = 0
     for info, dtype in chosen:
         gc.freeze()
         try:
             with every_storage_a_page():
-                compared += check(info, dtype)
+                compared += check(info, dtype, devices > 1)
         except Exception as error:
             different += 1
             print(f"{info.full_name} {dtype}: {type(error).__name__}: {' '.join(str(error).split())[:200]}", flush=True)
@@ -106,4 +116,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,5 +1,6 @@
 """Small devices, and ways to see and to force where a page is."""
 
+import contextlib
 import gc
 
 import pytest
@@ -9,12 +10,15 @@ from torch.utils import _pytree as pytree
 import autoplace
 from autoplace._torch import storage_api
 from autoplace.paging import room
-from autoplace.paging.mode import MODE
+from autoplace.paging.lending.lender import Lender
+from autoplace.paging.lending.seats import Seat, current
+from autoplace.paging.mode import MODE, run_paged
 from autoplace.paging.page import OUT
 from autoplace.testing import simulate
 
 KIB = 1024
 SPEEDS = {"link": 1e9, "flops": 1e10}
+SLOW = {"link": 1e9, "flops": 1e6}  # a toy block takes so long that cards take turns
 
 
 def small_devices(nbytes, count=1, **options):
@@ -88,3 +92,37 @@ def assert_cured(script, share, devices=1, compare=exactly, **options):
     session = autoplace.enable(speeds=SPEEDS, **options)
     compare(seeded(script), want)
     return simulation, session
+
+
+def borrow(*indices):
+    """Make device 0 the home of a lender, with no model."""
+    ledger = MODE.ledger
+    cards = {
+        index: ledger.card(torch.device(torch.accelerator.current_accelerator().type, index)) for index in (0, *indices)
+    }
+    ledger.wake()
+    if ledger.lender is None:
+        ledger.lender = Lender(ledger, cards[0], run_paged)
+    ledger.lender.borrowed |= {index: cards[index] for index in indices}
+
+
+@contextlib.contextmanager
+def seated_on(index):
+    """As inside a block that has been dealt to this device."""
+    current.seat = Seat(index)
+    try:
+        yield current.seat
+    finally:
+        current.seat = None
+
+
+def send_away(*tensors, index=1):
+    ledger = MODE.ledger
+    with ledger.twins.lock:
+        for tensor in tensors:
+            if storage_api.is_plain_on_device(tensor):
+                ledger.lender._carrier.send(storage_api.storage_of(tensor), index, is_written=True)
+
+
+def card_of(tensor):
+    return MODE.ledger.twins.with_bytes(tensor).get_device()

@@ -23,18 +23,20 @@ def test_life_cycles(seed):
 
 @pytest.mark.parametrize(("seed", "devices"), [(0, 2), (1, 2), (2, 3), (3, 3)])
 def test_life_cycles_on_several_devices(seed, devices):
-    paged, _ = life_cycles.check(seed, devices)
-    assert paged
+    _, has_borrowed = life_cycles.check(seed, devices)
+    assert has_borrowed
 
 
-def test_a_seeded_part_of_torchs_operator_samples():
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_seeded_part_of_torchs_operator_samples(devices):
     pytest.importorskip("expecttest")
     pairs = operator_samples.pairs()
     complex_solvers = [x for x in pairs if x[0].name in ("linalg.pinv", "linalg.lstsq") and x[1].is_complex]
-    small_devices(64 << 20)
+    small_devices(64 << 20, devices)
     with operator_samples.every_storage_a_page():
-        compared = [operator_samples.check(*pair) for pair in [*random.Random(0).sample(pairs, 40), *complex_solvers]]
-    assert sum(compared) > 80
+        chosen = [*random.Random(devices).sample(pairs, 25), *complex_solvers]
+        compared = [operator_samples.check(*pair, is_lent=devices > 1) for pair in chosen]
+    assert sum(compared) > 50
 
 
 @pytest.mark.usefixtures("either_torch")

@@ -33,7 +33,5 @@ def _replicate(ledger: Ledger, original: Callable[..., Any], model: Any, /, *arg
 
 
 def _without_paging(feature: str, ledger: Ledger, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with ledger.lock:
-        if not ledger.ended_by:
-            access.end_paging(ledger, feature)
+    access.end_paging(ledger, feature)
     return original(*args, **kwargs)

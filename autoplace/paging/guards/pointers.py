@@ -31,10 +31,15 @@ def address(ledger: Ledger, storage: UntypedStorage) -> int:
     frame = _innermost_call()
     if frame is not None:
         return _for_a_kernel(ledger, storage, frame)
+    if (twin := ledger.twins.by_key.get(key)) is not None and twin.is_home:  # it may be written through the address
+        with access.writing(ledger, storage):
+            pass
     with ledger.lock:
         page = ledger.pages.get(key)
         if page is not None and not ledger.is_moving():
             return _for_a_saver(ledger, page, storage)
+        if ledger.twins.away(key) is not None and not ledger.is_moving():
+            return _NOWHERE + key // 16 % _PLACES * _APART
         return storage_api.address_of(storage)
 
 
@@ -71,7 +76,7 @@ def _keep_if_small(ledger: Ledger, storage: UntypedStorage) -> None:
         is_small = card.smallest <= nbytes <= _SMALL * card.budget
         if is_small and sum(card.pointed_at.values()) + nbytes <= _ALL_SMALL * card.budget:
             card.pointed_at[storage] = nbytes
-            ledger.keep(storage, is_exported=False)
+            ledger.keep(storage)
 
 
 def _for_a_saver(ledger: Ledger, page: Page, storage: UntypedStorage) -> int:

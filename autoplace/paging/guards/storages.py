@@ -41,6 +41,8 @@ def _is_for_us(ledger: Ledger, storage: Any) -> bool:
 
 def _size(ledger: Ledger, original: Original, storage: UntypedStorage) -> Any:
     key = storage_api.key_of_storage(storage)
+    if (twin := ledger.twins.away(key)) is not None and _is_for_us(ledger, storage):
+        return twin.nbytes
     if not ledger.is_young(key) and key not in ledger.pages:
         return original(storage)
     with ledger.lock:
@@ -59,7 +61,8 @@ def _read(ledger: Ledger, original: Original, storage: UntypedStorage, *args: An
     with access.reading(ledger, storage):
         result = original(storage, *args, **kwargs)
         if isinstance(result, UntypedStorage):  # a slice points into it
-            ledger.keep(storage)
+            with access.writing(ledger, storage):
+                ledger.keep(storage)
         return result
 
 
@@ -92,9 +95,14 @@ def _copy(ledger: Ledger, original: Original, target: UntypedStorage, *args: Any
     source = storage_api.untyped(args[0] if args else kwargs.get("src"))
     if not _is_for_us(ledger, target) and not _is_for_us(ledger, source):
         return original(target, *args, **kwargs)
-    if target.device.type == "cpu" and _copy_from_host(ledger, target, source):
-        return target
-    with access.reading(ledger, source), access.writing(ledger, target):
+    if target.device.type == "cpu":
+        twin = ledger.twins.away(storage_api.key_of_storage(source))
+        if twin is not None and (far := next(iter(twin.far.values()), None)) is not None:
+            source = storage_api.storage_of(far)
+            args, kwargs = (source,), {}  # it blocks, since the script cannot wait for that card's copy
+        if _copy_from_host(ledger, target, source):
+            return target
+    with access.reading(ledger, source), access.writing(ledger, target), operator_api.unobserved():
         return original(target, *args, **kwargs)
 
 

@@ -44,7 +44,8 @@ def _read(ledger: Ledger, original: Original, tensor: Tensor) -> Any:
     if not ledger.is_busy or not storage_api.is_plain_on_device(tensor):
         return original(tensor)
     key = storage_api.key_of(tensor)
-    if not ledger.is_young(key) and key not in ledger.pages:  # in this order, since a young one may become a page
+    # In this order, since a young one may become a page.
+    if ledger.lender is None and not ledger.is_young(key) and key not in ledger.pages:
         return original(tensor)
     with access.reading(ledger, tensor):
         return original(tensor)

@@ -17,7 +17,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autoplace._torch import dispatch_stack
-from autoplace.hardware.devices import accelerators, rank_variable
 from autoplace.paging.pager import Pager
 from autoplace.paging.readings import Listener, Reading
 from autoplace.paging.report import html_view, text_view
@@ -59,10 +58,6 @@ class Observer(Listener):
         self._has_paged = self.wants_operators = True
         size = format_size(reading.limit)
         say(f"{reading.device} is full ({size}), so tensors now rest on the host while they are not in use.")
-        named = self._pager.limits.keys() - {None}
-        left_out = [str(device) for device in accelerators() if device.index not in {*named, reading.device.index}]
-        if named and left_out and rank_variable("WORLD_SIZE", default=1) < 2:
-            say(f"The memory limits do not name {listed(left_out)}, which will not be used to help.")
 
     def on_operator(self, reading: Reading) -> None:
         if self._stretch is None:

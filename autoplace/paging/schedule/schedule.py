@@ -83,6 +83,11 @@ class Schedule:
         self.computing += seconds
         self.recording.clock[-1] += seconds
 
+    def wait(self, seconds: float) -> None:
+        """Other cards have computed for so long, while this one waited for their results."""
+        self.now += seconds
+        self.recording.clock[-1] += seconds
+
     def end(self, code: int, position: int | None, seconds: float, made: int, used: Pages, grown: Pages) -> None:
         """The operator has run, and `used` are its operands and results. Each is now due where its counterpart was.
 
