@@ -7,6 +7,9 @@ work all through a pass. So are the pinned ones among the rest, so that the host
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
+
+from autoplace.paging.page import Page
 
 _STAYING = 0.6  # of the budget; the rest is for activations, and for weights that come and go
 _HUGE = 1 / 8  # of the budget; such a weight stays if it can, or as much room would be kept free for its visits
@@ -31,6 +34,13 @@ class _EvenShare:
             return False
         self._credit -= nbytes
         return True
+
+
+def choose_staying(weights: Sequence[Page], index: int, room: float, budget: int) -> None:
+    """For frozen weights that have just been dealt to a card, of whose budget other tensors leave `room`."""
+    staying = _EvenShare((room - (1 - _STAYING) * budget) / max(sum(page.nbytes for page in weights), 1))
+    for page in weights:
+        page.note_dealt(staying.takes(page.nbytes, insists=page.index == index and page.copy is None))
 
 
 class Arrivals:

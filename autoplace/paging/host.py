@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -116,6 +117,9 @@ class HostPool:
         self.host, self.device_bytes = host, device_bytes
         self.position = 0  # of the device's operators, as `overdue_slabs` was last told
         self.empty_since: dict[int, float] = {}  # a position for each empty slab, by its number
+        # Another device's pool, whose free extents may serve as slabs here, and a wait for that device's copies.
+        self.donor: tuple[HostPool, Callable[[], None]] | None = None
+        self._donated: dict[int, Extent] = {}  # by the number that each has here
         self._free = Extents()
         self._slabs: dict[int, Tensor] = {}
         self._numbers = itertools.count()
@@ -126,7 +130,7 @@ class HostPool:
     def allocate(self, nbytes: int) -> HostCopy:
         padded = pinned.padded(nbytes)
         extent = self._free.take(padded)
-        if extent is None and self._add_slab(padded):
+        if extent is None and (self._take_donation(padded) or self._add_slab(padded)):
             extent = self._free.take(padded)
         if extent is None:
             return self.allocate_unpinned(nbytes)
@@ -144,7 +148,8 @@ class HostPool:
         return HostCopy(self, row, None)
 
     def has_room_to_spare(self, nbytes: int) -> bool:
-        return self._free.largest() >= pinned.padded(nbytes) or self.host.has_room_to_spare(nbytes)
+        pools = [self] if self.donor is None else [self, self.donor[0]]
+        return any(x._free.largest() >= pinned.padded(nbytes) for x in pools) or self.host.has_room_to_spare(nbytes)
 
     def give_back(self, extent: Extent) -> None:
         self._free.give(extent)
@@ -163,11 +168,29 @@ class HostPool:
             since = self.empty_since.pop(number)
             self._last_returned_since = since if may_be_missed else math.inf
             self._free.remove(self._whole(number))
-            self.host.unpin(len(self._slabs.pop(number)))
+            nbytes = len(self._slabs.pop(number))
+            if self.donor is not None and number in self._donated:
+                self.donor[0].give_back(self._donated.pop(number))
+            else:
+                self.host.unpin(nbytes)
         pinned.return_released()
 
     def _whole(self, number: int) -> Extent:
         return Extent(len(self._slabs[number]), number, 0)
+
+    def _take_donation(self, nbytes: int) -> bool:
+        if self.donor is None or self.donor[0]._free.largest() < nbytes:
+            return False
+        donor, finish_copies = self.donor
+        extent = donor._free.take(donor._free.largest())
+        assert extent is not None
+        donor.empty_since.pop(extent.segment, None)
+        finish_copies()
+        number = next(self._numbers)
+        self._slabs[number] = donor._slabs[extent.segment][extent.offset : extent.offset + extent.nbytes]
+        self._donated[number] = extent
+        self._free.give(self._whole(number))
+        return True
 
     def _add_slab(self, nbytes: int) -> bool:
         """Prefer a slab with room for several such pages, so that its rest is a small part of it."""

@@ -29,8 +29,11 @@ _COLLECTIVES = re.compile(r"_?c10d.*|symm_mem|_dtensor")
 _LISTS = re.compile(r"_foreach_.*|_fused_(adamw?|sgd|adagrad)_|_amp_foreach_.*_")
 _NO_BYTES = re.compile(r"_unsafe_view|is_pinned|is_same_size|sym_.*|is_contiguous|size|stride|numel|dim|storage_offset")
 PLAIN_VALUES = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.layout, str})
-# cuDNN's recurrent layers keep weights and random state in buffers of their own. The others make no ordinary tensor.
-_STAY_AT_HOME = re.compile(r".*(cudnn|miopen)_(rnn|init_dropout).*|record_stream|_efficientzerotensor|.*nested.*")
+# cuDNN's recurrent layers keep weights and random state in buffers of their own. An embedding's gradient belongs with
+# its table, which is no operand. The others make no ordinary tensor.
+_STAY_AT_HOME = re.compile(
+    r".*(cudnn|miopen)_(rnn|init_dropout).*|.*embedding.*backward|record_stream|_efficientzerotensor|.*nested.*"
+)
 _COPIES = {"_to_copy": 0, "copy_": 1}
 _STATISTICS = ("running_mean", "running_var")  # batch norm writes them, whatever its schema says
 

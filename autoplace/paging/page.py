@@ -86,7 +86,7 @@ class Page(weakref.ref[UntypedStorage]):
 
     __slots__ = (
         *("index", "key", "name", "narrow", "nbytes", "number", "origin", "wide"),
-        *("arrival", "copy", "departure", "is_weight", "role", "shell", "state"),
+        *("arrival", "copy", "departure", "is_weight", "role", "shell", "state", "stays"),
         *("born", "due", "is_needed", "last_slot", "last_use", "ready_at", "returns"),
     )
     # A weak reference would compare and hash as its storage does, and fail once that has gone.
@@ -114,6 +114,7 @@ class Page(weakref.ref[UntypedStorage]):
         self.departure: Any = None
         self.narrow: Narrow | None = None
         self.wide: Page | None = None  # the latest exact cast of it
+        self.stays: bool | None = None  # for a weight that was dealt to a card: whether it should need no copy there
 
         # For the schedule. Positions count the operators that its device has recorded.
         self.born = self.last_use = 0
@@ -151,6 +152,9 @@ class Page(weakref.ref[UntypedStorage]):
             if self.role is FROZEN:
                 self.role = UNKNOWN
         if self.copy is None or is_written:
+            return False
+        if self.stays:  # asked once, so that it keeps its next copy if it has to leave after all
+            self.stays = None
             return False
         return self.role is FROZEN or (self.role is UNKNOWN and self.copy.is_in_a_file)
 
@@ -226,6 +230,9 @@ class Page(weakref.ref[UntypedStorage]):
         self.is_weight = True
         if self.role is UNKNOWN or not may_be_trained:
             self.role = FROZEN
+
+    def note_dealt(self, stays: bool) -> None:
+        self.stays = stays
 
     def take_role_of(self, other: Page) -> None:
         """This new page has the bytes that `other` has on another card."""

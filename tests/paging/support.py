@@ -103,7 +103,8 @@ def borrow(*indices):
     ledger.wake()
     if ledger.lender is None:
         ledger.lender = Lender(ledger, cards[0], run_paged)
-    ledger.lender.borrowed |= {index: cards[index] for index in indices}
+    for index in indices:
+        ledger.lender.borrow(cards[index])
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ loses them.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from autoplace._torch import operator_api, storage_api
 from autoplace.paging import access, attempts, operators
 from autoplace.paging.card import Card
 from autoplace.paging.files.finder import note_source, source_of
+from autoplace.paging.host import HostIsFull
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.lending.twins import Twin
 
@@ -27,7 +29,7 @@ _TO_COPY, _COPY = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 class Carrier:
     def __init__(self, ledger: Ledger, home: Card) -> None:
         self._ledger, self._twins, self._home = ledger, ledger.twins, home
-        self._seen: dict[int, float] = {}  # by card: how much the others had computed when it last got a tensor
+        self._leads: dict[int, float] = {}  # by card, when it last sent a tensor
 
     def is_fixed(self, storage: UntypedStorage) -> bool:
         """Whether something may point into its memory at home, and write there unseen."""
@@ -103,17 +105,19 @@ class Carrier:
         ledger, operator = self._ledger, operators.known.get(id(op)) or operators.describe(op)
         with ledger.lock:
             self._home.copier.join_streams()
-            self._pass_time(ledger.cards[index])
         with operator_api.unobserved(), ledger.holds.holding(*args):
             result = attempts.run(ledger, operator, op, args, kwargs)
-        self._home.copier.join_streams()
+        with ledger.lock:
+            self._home.copier.join_streams()
+            self._note_turn(ledger.cards[args[-1].get_device()], ledger.cards[index])
         return result
 
-    def _pass_time(self, card: Card) -> None:
-        """While the other cards computed, this one's link was free. Its schedule learns to upload then."""
-        others = sum(each.schedule.computing for each in self._ledger.cards.values() if each is not card)
-        card.schedule.wait(others - self._seen.get(card.device.index, others))
-        self._seen[card.device.index] = others
+    def _note_turn(self, sender: Card, receiver: Card) -> None:
+        """Since the receiver last sent a tensor, it has been idle for as long as the others have computed more."""
+        total = sum(card.schedule.computing for card in self._ledger.cards.values())
+        if (lead := self._leads.pop(receiver.device.index, None)) is not None:
+            receiver.schedule.begin_turn(max(total - 2 * receiver.schedule.computing - lead, 0))
+        self._leads[sender.device.index] = total - 2 * sender.schedule.computing
 
     def _should_move(self, twin: Twin, source: Tensor, target: Tensor) -> bool:
         """After a crossing. Most tensors cross once. One that crosses again, such as a mask, serves both cards."""
@@ -122,12 +126,13 @@ class Carrier:
         note_source(storage_api.storage_of(target), source_of(storage_api.storage_of(source)))
         with ledger.lock:
             old, new = (ledger.pages.get(storage_api.key_of(each)) for each in (source, target))
-            if old is None or not old.is_weight:
-                return is_first
-            if new is not None:
+            if old is not None and new is not None and (old.is_weight or old.stays is not None):
                 new.take_role_of(old)
+                if old.stays is False:
+                    with contextlib.suppress(HostIsFull):
+                        ledger.cards[new.index].save(new)
                 ledger.cards[new.index].schedule.relist(new)
-        return True
+        return is_first or (old is not None and old.is_weight)
 
 
 def _row(storage: UntypedStorage, nbytes: int) -> Tensor:

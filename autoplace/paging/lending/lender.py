@@ -86,6 +86,11 @@ class Lender:
         for card in list(self.borrowed.values()):
             stream.wait_stream(_stream_of(card))
 
+    def borrow(self, card: Card) -> None:
+        """Weights that move leave holes in the home card's slabs. This card fills those before it pins more RAM."""
+        self.borrowed[card.device.index] = card
+        card.copier.pool.donor = self.home.copier.pool, self.home.copier.finish
+
     def give_back(self, index: int, reason: str) -> None:
         """What is on the card comes home when it is next used. Until then the card pages it, if it needs the room."""
         card = self.borrowed.pop(index, None)

@@ -17,7 +17,7 @@ from autoplace.text.sizes import format_size
 _COUNTS_OF_RANKS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _TAKEN = 0.25  # of a card's memory; a desktop and our own context take less
 _WORKING = 30  # percent of the time
-_PROBE, _LARGEST_PROBE = 1 / 4096, 1 << 20  # of the capacity, and in numbers
+_PROBE, _LARGEST_PROBE = 1 / 4096, 1 << 16  # of the capacity, and in numbers
 
 OTHER_RANKS = "this process is one of several, and the card may be another's"
 

@@ -17,9 +17,10 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from autoplace._torch import dispatch_stack, operator_api, support
+from autoplace._torch import dispatch_stack, operator_api, storage_api, support
 from autoplace.hardware.devices import accelerators
 from autoplace.paging import mode
+from autoplace.paging.arrivals import choose_staying
 from autoplace.paging.card import Card
 from autoplace.paging.guards import waits
 from autoplace.paging.guards.patches import Patches
@@ -28,6 +29,7 @@ from autoplace.paging.lending import dealing, models, offers
 from autoplace.paging.lending.lender import Lender
 from autoplace.paging.lending.models import CalledModel
 from autoplace.paging.lending.seats import Seat, current
+from autoplace.paging.page import Page
 from autoplace.structure.components import suspension
 from autoplace.text.console import say
 from autoplace.text.lists import listed
@@ -68,7 +70,7 @@ class Turns:
 
         @functools.wraps(original)
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or current.seat is not None or not (ledger.is_busy or ledger.names_several):
+            if is_dynamo_compiling() or current.seat is not None:
                 return original(module, *args, **kwargs)
             return self._call(original, module, args, kwargs)
 
@@ -177,10 +179,20 @@ class Turns:
         seated = [cards[position] for position in deal]
         if any(deal) or model.loads:
             self._seat(waiting, seated)
+            for card, room in zip(cards, rooms, strict=True):
+                own = [block for block, seat in zip(waiting.blocks, seated, strict=True) if seat is card]
+                choose_staying(
+                    self._frozen_pages(own), card.device.index, room + (1 - _FOR_WEIGHTS) * card.budget, card.budget
+                )
             model.loads = {home.device.index: outside}
             for card, block in zip(seated, work.blocks, strict=True):
                 model.loads[card.device.index] = model.loads.get(card.device.index, 0) + block.nbytes
         self._announce(waiting, cards, seated)
+
+    def _frozen_pages(self, blocks: list[nn.Module]) -> list[Page]:
+        frozen = storage_api.dense_parts(x for block in blocks for x in block.parameters() if not x.requires_grad)
+        keys = (storage_api.key_of(self._ledger.twins.with_bytes(tensor)) for tensor in frozen)
+        return [page for page in map(self._ledger.pages.get, keys) if page is not None]
 
     def _taken_by(self, others: list[CalledModel], home: Card) -> dict[int, float]:
         taken: dict[int, float] = {}
@@ -210,7 +222,8 @@ class Turns:
         if self._lender is None:
             self._lender = ledger.lender = Lender(ledger, waiting.home, mode.run_paged)
             waits.install(self._patches, waiting.home.device)
-        self._lender.borrowed |= {card.device.index: card for card in seated if card is not waiting.home}
+        for card in set(seated) - {waiting.home}:
+            self._lender.borrow(card)
         for block, card in zip(waiting.blocks, seated, strict=True):
             seat = model.seats.setdefault(id(block), Seat(card.device.index))
             seat.index = seat.index if seat.is_fixed else card.device.index

@@ -21,6 +21,7 @@ _SOON = 3  # a page that is due within so many operators is not worth listing as
 _RENEWAL_CREDIT = 64  # the pages and slots that each operator earns for renewing the dues
 _SAME_SIZES = 32  # operators of the recorded size, after which a batch is taken to be of that size
 _HEADROOM_KEPT = 0.98  # after each lap
+_EARLY_IN_TURN, _MOSTLY = 0.25, 0.7  # an upload may start in the first part of a turn, or if so much of it fits
 _LAPS = 2  # of uploads, each as large as all pages, after which an anchored weight that was not used counts as idle
 
 Pages = list[Page | None]
@@ -34,6 +35,7 @@ class Schedule:
         self.now = self.computing = 0.0  # the clock, and the part of it that was compute
         self.aftermath = 0.0  # the seconds of unrecorded operators that are expected to follow the current one
         self._up_free = self._down_free = 0.0
+        self._turn = self._turn_began = self._computed_before_turn = 0.0  # the length of the last, if cards take turns
         self._pace = self.growth = 1.0  # this batch's seconds and bytes, over the recorded one's
         self._same_sizes = self._credit = self._renewed_at = 0
         self._victims, self._wanted = Victims(), Wanted()
@@ -83,10 +85,13 @@ class Schedule:
         self.computing += seconds
         self.recording.clock[-1] += seconds
 
-    def wait(self, seconds: float) -> None:
-        """Other cards have computed for so long, while this one waited for their results."""
-        self.now += seconds
-        self.recording.clock[-1] += seconds
+    def begin_turn(self, idle: float) -> None:
+        """Another card has sent a tensor, for which this one has waited so many seconds."""
+        self.now += idle
+        self.recording.clock[-1] += idle
+        self._turn, self._turn_began = self.computing + idle - self._computed_before_turn, self.now
+        self._computed_before_turn = self.computing
+        self._up_free = min(self._up_free, self.now)  # the tensor came in behind all uploads
 
     def end(self, code: int, position: int | None, seconds: float, made: int, used: Pages, grown: Pages) -> None:
         """The operator has run, and `used` are its operands and results. Each is now due where its counterpart was.
@@ -271,14 +276,21 @@ class Schedule:
 
     def page_to_prefetch(self, seconds: float) -> Page | None:
         """The page to upload now, if the link would be idle during the next `seconds` and cannot afford that."""
-        position, horizon = self.cursor.position, self.now + seconds
-        if self._up_free > horizon or position is None or self.cursor.is_lost:
+        position, is_in_turn = self.cursor.position, self.computing - self._computed_before_turn < 2 * self._turn
+        if position is None or self.cursor.is_lost or (self._up_free > self.now + seconds and not is_in_turn):
             return None
         page = self._wanted.first(position)
-        if page is None:
+        if page is None or (is_in_turn and not self._fits_in_turn(page)):
             return None
-        is_urgent = self._wanted.latest_start(_CAUTION * self._pace) <= self.recording.time_at(position)
+        lead = self._turn if is_in_turn else 0
+        is_urgent = self._wanted.latest_start(_CAUTION * self._pace) <= self.recording.time_at(position) + lead
         return page if is_urgent else None
+
+    def _fits_in_turn(self, page: Page) -> bool:
+        """The next tensor from another card shares the link, and would wait behind an upload that ends too late."""
+        start = max(self._up_free, self.now)
+        is_first = start - self._turn_began < _EARLY_IN_TURN * self._turn
+        return is_first or start + _MOSTLY * page.nbytes / self.rates.link <= self._turn_began + self._turn
 
     def upcoming(self) -> list[Page]:
         """The pages that are out, in the order in which they are expected to be used."""
