@@ -1,5 +1,6 @@
 """Custom autograd functions, and backward passes."""
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
@@ -10,6 +11,8 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from autoplace._torch.support import find
+
+_INPUTS = 4  # their position among the arguments of a backward pass
 
 backward_pass: Callable[[], int] = find("torch._C:_current_graph_task_id", lambda: -1)  # -1 outside of one
 outside_custom_function: Callable[[], bool] = find("torch._C:_is_fwd_grad_enabled", lambda: True)
@@ -69,3 +72,20 @@ def after_backward(callback: Callable[[], None]) -> None:
 def hook_rest_of_node(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
     """Add saved-tensor hooks until the running backward node ends. The engine then restores the thread's state."""
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def wrap_backward_passes(wrapper: Callable[[Callable[[tuple[Any, ...]], Any], tuple[Any, ...], bool], Any]) -> None:
+    """For passes that name their inputs. `wrapper` gets a function of those, them, and whether it fills `.grad`."""
+    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    @functools.wraps(original)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if len(args) <= _INPUTS or not args[_INPUTS]:
+            return original(*args, **kwargs)
+
+        def with_inputs(inputs: tuple[Any, ...]) -> Any:
+            return original(*args[:_INPUTS], inputs, *args[_INPUTS + 1 :], **kwargs)
+
+        return wrapper(with_inputs, tuple(args[_INPUTS]), bool(kwargs.get("accumulate_grad")))
+
+    vars(torch.autograd)["_engine_run_backward"] = run

@@ -61,6 +61,17 @@ def without(mode: TorchDispatchMode) -> Iterator[None]:
             insert_beneath(mode)
 
 
+@contextlib.contextmanager
+def within(mode: TorchDispatchMode) -> Iterator[None]:
+    was_there = is_on_stack(mode)
+    try:
+        insert_beneath(mode)
+        yield
+    finally:
+        if not was_there:
+            remove(mode)
+
+
 def _rearrange(change: Callable[[list[Any]], list[Any]]) -> None:
     modes = [_pop(None) for _ in range(_count())][::-1]
     for mode in change(modes):
@@ -89,7 +100,7 @@ def run_on_other_threads(function: Callable[[], None]) -> None:
         return 0
 
     api = ctypes.pythonapi
-    if threading.active_count() == 1:
+    if len(sys._current_frames()) == 1:
         return
     if sys.version_info >= (3, 12):
         own, for_new_threads = sys.getprofile(), threading.getprofile()

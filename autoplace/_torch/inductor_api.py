@@ -1,7 +1,8 @@
-"""The regions that inductor compiles. It is slow to import, so nothing here imports it."""
+"""The regions that inductor compiles, and other compilers' habits. They are slow to import, so nothing here does."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,8 @@ from autoplace._torch.support import find
 
 REGIONS = "torch._inductor.output_code"
 BACKEND = find("torch:_TorchCompileInductorWrapper", None)  # called with each graph that `torch.compile` captures
+OPTIMIZER_TRACING = "torch._dynamo.variables.optimizer"
+MAKES_STATE = "_init_group"  # the compiler calls this method of an optimizer for real, with all modes off
 _CONSTANTS = "_autoplace_constants"
 
 
@@ -46,6 +49,22 @@ def forgo_cuda_graphs(backend: Any) -> None:
         backend.config = {**backend.config, "triton.cudagraphs": False}
 
 
+def forgo_padding(backend: Any) -> None:
+    """To decide on padding, inductor times products on real copies of their operands."""
+    backend.config = {"shape_padding": False, **backend.config}
+
+
 def eager_copy(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     """The captured graph as it is now. Inductor's passes rewrite it."""
     return torch.fx.GraphModule(graph, copy.deepcopy(graph.graph)).forward
+
+
+@contextlib.contextmanager
+def without_script_fusion() -> Iterator[None]:
+    """TorchScript then runs each operator by itself on a GPU."""
+    before = torch._C._jit_can_fuse_on_gpu()
+    torch._C._jit_override_can_fuse_on_gpu(False)
+    try:
+        yield
+    finally:
+        torch._C._jit_override_can_fuse_on_gpu(before)

@@ -31,6 +31,7 @@ class Schema(NamedTuple):
     name: str
     parameters: list[Parameter]
     makes_tensors: bool  # some result is a tensor that is not an argument
+    has_results: bool
 
 
 def is_higher_order(op: object) -> bool:
@@ -49,9 +50,8 @@ def schema_of(op: Any) -> Schema:
         Parameter(x.name, "Storage" in str(x.type), bool(x.alias_info and x.is_write), x.is_out)
         for x in schema.arguments
     ]
-    return Schema(
-        namespace, name, parameters, any("Tensor" in str(x.type) and not x.alias_info for x in schema.returns)
-    )
+    makes_tensors = any("Tensor" in str(x.type) and not x.alias_info for x in schema.returns)
+    return Schema(namespace, name, parameters, makes_tensors, bool(schema.returns))
 
 
 def is_composite(op: Any, device_type: str) -> bool:

@@ -15,6 +15,13 @@ READERS = ("_write_file", "__getitem__")
 WRITERS = ("_set_from_file", "__setitem__", "fill_", "_byteswap")
 TAKE_OVER = ("resize_", "_share_cuda_", "_swap_data_ptr_", "_resize_with_addr_")
 OPENS_FOR_SAVE = "_open_zipfile_writer"  # in `torch.serialization`; it truncates the file from C++
+_SAVING_METHODS = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")
+_SAVING_FUNCTIONS = ("_save_jit_module", "_save_jit_module_to_bytes", "_save_parameters", "_pickle_save")
+SERIALISERS = (  # they read sizes in C++
+    *((owner, name) for owner in (torch._C.ScriptModule, torch._C.ScriptFunction) for name in _SAVING_METHODS),
+    *((torch._C, name) for name in _SAVING_FUNCTIONS),
+    (find("torch._C:ScriptModuleSerializer"), "serialize"),
+)
 EXPORTERS = ((torch._C, "_to_dlpack"), (torch._C, "_to_dlpack_versioned"))
 
 key_of: Callable[[Tensor], int] = find("torch._C:_storage_address")  # the same for all views; raises if sparse
@@ -24,6 +31,7 @@ size_of: Callable[[UntypedStorage], int] = find("torch._C:StorageBase.nbytes")
 _FAKES = (find("torch._subclasses.fake_tensor:FakeTensor"), find("torch.nn.parameter:UninitializedTensorMixin"))
 _has_storage = find("torch._C:_has_storage")
 _is_transformed = find("torch._C:_functorch.is_functorch_wrapped_tensor")
+_use_count = find("torch._C:_storage_Use_Count")
 _over_address = find("torch._C:_construct_storage_from_data_pointer")
 _swap = find("torch._C:StorageBase._swap_data_ptr_")
 # Another tensor in the same storage, by sizes, strides and a step from this one's offset. Nothing checks the bounds.
@@ -39,6 +47,11 @@ def untyped(storage: Any) -> UntypedStorage:
     """The storage behind a `TypedStorage`, without the warning that its public method gives."""
     inner: UntypedStorage = getattr(storage, "_untyped_storage", storage)
     return inner
+
+
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many tensors use the storage. Its Python object counts as one more user."""
+    return int(_use_count(storage._cdata)) - 1
 
 
 def start_of(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

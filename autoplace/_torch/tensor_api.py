@@ -1,6 +1,7 @@
 """Version counters, views and the parts of tensor subclasses."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,22 @@ def version(tensor: torch.Tensor) -> int | None:
             return int(_mutations(tensor))
         tensor = _unwrapped(tensor)
     return None if tensor.is_inference() else tensor._version
+
+
+def counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose version rises with this one's."""
+    if tensor.is_inference():
+        with torch.inference_mode():
+            return torch.empty(0, device="meta")
+    counter = tensor.detach()
+    counter.data = _nothing(tensor.dtype)
+    return counter
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device="cpu")
 
 
 def known_version(tensor: torch.Tensor) -> int:
@@ -77,6 +94,7 @@ def as_subclass_of(model: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 outside_transforms: Callable[[], Any] = find("torch._C:_DisableFuncTorch", contextlib.nullcontext)
+is_in_a_transform: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active")
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

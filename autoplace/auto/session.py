@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType, TracebackType
 from typing import Any
 
+from autoplace._torch import support
 from autoplace.auto import limits, mismatch
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.paging.pager import Pager
@@ -47,8 +48,12 @@ class Session:
 
     def _configure(self, repair: bool) -> None:
         if repair:
-            everywhere.start(self)
+            self._pager.on_each_thread(self._repair_this_thread)
             self._observer.is_needed = True
+
+    def _repair_this_thread(self) -> None:
+        if everywhere.can_start() and not support.is_proving():
+            everywhere.start(self)
 
     def _show_one_device(self, module: ModuleType) -> None:
         """The script was written for one device. `Trainer` would double its batches for DataParallel if it saw two."""

@@ -1,5 +1,6 @@
 """Naming and choosing devices, by one path for every vendor."""
 
+import functools
 import operator
 import os
 import platform
@@ -33,6 +34,18 @@ def device_count(kind: str) -> int:
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
+
+
+@functools.cache
+def has_own_memory(kind: str, index: int) -> bool:
+    """False for an integrated GPU, which shares the host's RAM. Some cannot even say how much is free."""
+    properties = getattr(torch.get_device_module(kind), "get_device_properties", lambda _: None)(index)
+    try:
+        torch.accelerator.get_memory_info(index)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            return False
+    return not getattr(properties, "is_integrated", False)
 
 
 def current_index(kind: str) -> int:

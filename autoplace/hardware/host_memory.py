@@ -5,6 +5,7 @@ psutil is slow to import, so it is loaded here at first use.
 
 import contextlib
 import ctypes
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +85,11 @@ def _mappings() -> list[tuple[range, str]]:
     import psutil
 
     found = []
-    for mapping in getattr(psutil.Process(), "memory_maps", lambda grouped: [])(grouped=False):
+    try:
+        listed = getattr(psutil.Process(), "memory_maps", lambda grouped: [])(grouped=False)
+    except (psutil.Error, OSError):
+        listed = []
+    for mapping in listed:
         is_written_through = mapping.perms.startswith("rw") and mapping.perms.endswith("s")
         if not mapping.path.startswith("[") and not is_written_through:
             first, _, end = mapping.addr.partition("-")  # Windows gives the start alone, and the size as `rss`
@@ -95,7 +100,16 @@ def _mappings() -> list[tuple[range, str]]:
 def open_files() -> list[str]:
     import psutil
 
-    return [file.path for file in psutil.Process().open_files()]
+    try:
+        return [file.path for file in psutil.Process().open_files()]
+    except (psutil.Error, OSError):
+        return []
+
+
+def release_mapped_files() -> None:
+    """Windows counts the parts of mapped files that were read as used, until they leave the process's working set."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.K32EmptyWorkingSet(ctypes.c_void_p(-1))  # the handle of this process
 
 
 def bytes_at(address: int, count: int) -> NDArray[np.uint8]:

@@ -24,6 +24,10 @@ def delivers(source: torch.device, target: torch.device, count: int = 16) -> boo
 
 def check_links(devices: Iterable[torch.device]) -> None:
     for source, target in itertools.permutations(sorted(filter(is_accelerator, set(devices)), key=str), 2):
-        with contextlib.suppress(torch.OutOfMemoryError):  # moving the weights reports a full device better
-            if not delivers(source, target):
-                raise PlacementError(f"A copy from {source} to {target} arrived with other values. {REMEDY}")
+        check_link(source, target)
+
+
+def check_link(source: torch.device, target: torch.device) -> None:
+    with contextlib.suppress(torch.OutOfMemoryError):  # the copy that comes next reports a full device better
+        if source != target and not delivers(source, target):
+            raise PlacementError(f"A copy from {source} to {target} arrived with other values. {REMEDY}")

@@ -26,6 +26,21 @@ def config_of(model: nn.Module) -> Mapping[str, Any] | None:
     return fields if isinstance(fields, Mapping) else {}
 
 
+def is_abandoned(config: Mapping[str, Any]) -> bool:
+    """Whether transformers would widen these weights as it loads them here, for lack of their kernels or hardware."""
+    if config.get("dequantize"):
+        return True
+    try:
+        from transformers.quantizers import AutoHfQuantizer
+
+        quantizer = AutoHfQuantizer.from_config(dict(config), pre_quantized=True)
+        if hasattr(quantizer.quantization_config, "dequantize"):
+            quantizer.validate_environment(device_map=None)
+    except Exception:  # then the loader fails too, and says why
+        return False
+    return bool(getattr(quantizer.quantization_config, "dequantize", False))
+
+
 def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     """None for a method whose sizes are not known here."""
     try:

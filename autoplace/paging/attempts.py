@@ -26,7 +26,10 @@ from autoplace.paging.operation import Operation, workspace_for
 from autoplace.paging.operators import Operator
 
 # cuDNN, cuBLAS and the driver allocate for themselves, and fail in their own words.
-_LIBRARY_IS_SHORT = re.compile(r"unable to find an engine|_STATUS_ALLOC_FAILED|(CUDA|HIP)\]?( error)?: out of memory")
+_LIBRARY_IS_SHORT = re.compile(
+    r"unable to find an engine|_ALLOC(ATION)?_FAILED|CUBLAS_STATUS_NOT_INITIALIZED"
+    r"|(CUDA|HIP)\]?( driver)?( error)?: out of memory|Cuda failure .{0,4}'out of memory'|Failed to CUDA calloc"
+)
 _FIRST_BITE, _LAST_BITE = 1 / 32, 16  # of the budget
 _PATIENCE = 20  # seconds, for other threads' operators to end
 _jitter = random.Random()  # not the script's generator
@@ -125,7 +128,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         if has_helped:
             yield
     yield from _evict_more(operation, cards, asked)
-    for loosen in (ledger.find_pages, ledger.holds.finish_collectives):
+    for loosen in (ledger.find_pages, lambda: ledger.look_closer(cards), ledger.holds.finish_collectives):
         with ledger.lock:
             has_helped = loosen()
         if has_helped:

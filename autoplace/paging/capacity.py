@@ -11,6 +11,7 @@ import torch
 from autoplace.hardware.devices import has_windows_driver
 
 _MARGIN = 1 / 64  # of the device
+_GPU, _MARGIN_OF_A_GPU = 4 << 30, 512 << 20  # the least on a device of that size or more
 
 
 class Capacity:
@@ -21,7 +22,7 @@ class Capacity:
         self._backend = torch.get_device_module(device.type)
         self._own_share: float | None = None  # the share that is set, if it was set here
         self._scripts_share = 1.0
-        self._margin = _MARGIN
+        self._has_margin = True
         self.read()
         if limit is not None or has_windows_driver():
             self.enforce()
@@ -39,7 +40,8 @@ class Capacity:
         if share != self._own_share:
             self._scripts_share, self._own_share = share, None
         reachable = free + self.reserved()
-        limits = [reachable - self._margin * self._total, self._scripts_share * self._total, self.limit]
+        margin = max(_MARGIN * self._total, _MARGIN_OF_A_GPU * (self._total >= _GPU)) * self._has_margin
+        limits = [reachable - margin, self._scripts_share * self._total, self.limit]
         self.nbytes = max(int(min(each for each in limits if each is not None)), 0)
 
     def enforce(self) -> None:
@@ -48,7 +50,7 @@ class Capacity:
 
     def give_up_margin(self) -> bool:
         """Offer all that plain torch would have had. False if that was done before."""
-        had_margin, self._margin = self._margin > 0, 0.0
+        had_margin, self._has_margin = self._has_margin, False
         self.read()
         self.enforce()
         return had_margin

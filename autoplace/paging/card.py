@@ -37,6 +37,7 @@ _READINGS = 64  # the allocator is asked this often while a budget's worth is al
 _PAGE_DISCOUNT = 32  # and so many times less often for pages, whose bytes are known
 _PAGES = 8192  # a storage below this part of the capacity is not worth moving
 _FOLLOWING = 64
+_CLUTTER, _FINER = 0.3, 16  # with so much of the budget in no page, storages become pages that are so much smaller
 _SMALLEST_PAGE, _ALWAYS_A_PAGE = 512, 1 << 20
 
 
@@ -53,6 +54,8 @@ class Card:
         self.other = 0  # bytes of all else, when last measured
         self.budget = self.until_reading = 0
         self.smallest = 0  # the bytes from which a storage is a page
+        self._ceiling = _ALWAYS_A_PAGE  # for that, lowered when small tensors fill the card
+        self._clutter = 0  # bytes outside all pages that a closer look could not explain
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
         self.evictions = 0
@@ -62,7 +65,7 @@ class Card:
         self._share, self._host, self.resting, self._speeds = _FIRST_SHARE, host, resting, speeds
         self.arrivals = Arrivals()
         self._first_reads: Progress | None = None
-        self.is_started = False
+        self.is_started = self._has_read_again = False
         self.measure()
 
     @property
@@ -109,7 +112,7 @@ class Card:
 
     def measure(self) -> None:
         self.budget = int(self._share * self.capacity.nbytes)
-        self.smallest = min(max(self.capacity.nbytes // _PAGES, _SMALLEST_PAGE), _ALWAYS_A_PAGE)
+        self.smallest = min(max(self.capacity.nbytes // _PAGES, _SMALLEST_PAGE), _ALWAYS_A_PAGE, self._ceiling)
         self.nursery.fit(self.budget)
         self.other = self.capacity.allocated() - self.resident - self.nursery.nbytes
         self.until_reading = self.budget // _READINGS
@@ -117,6 +120,10 @@ class Card:
     def measure_and_adapt(self) -> None:
         """The allocator may have emptied its cache, and then found the memory. A repeating program needs more slack."""
         flushes = self.capacity.flushes
+        if not self._has_read_again and self.schedule.is_repeating:  # kernels and libraries have taken their share
+            self._has_read_again = True
+            self.capacity.read()
+            self.capacity.enforce()
         self.measure()
         if self.capacity.flushes > flushes:
             self._read_stretches()
@@ -129,6 +136,18 @@ class Card:
         self.resident = sum(page.nbytes for page in self.pages.values() if page.state is not OUT)
         self.schedule.is_stale = True
         self.measure()
+
+    def is_cluttered(self) -> bool:
+        return self.other > self._clutter + _CLUTTER * self.budget
+
+    def follow_smaller(self) -> bool:
+        """Make pages of smaller storages too. False if the smallest are pages already."""
+        before, self._ceiling = self.smallest, max(self.smallest // _FINER, _SMALLEST_PAGE)
+        self.measure()
+        return self.smallest < before
+
+    def accept_clutter(self) -> None:
+        self._clutter = self.other
 
     def needs_tending(self) -> bool:
         """It may be asked without the lock."""

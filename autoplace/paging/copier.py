@@ -33,6 +33,7 @@ class Copier:
     def __init__(self, device: torch.device, pool: HostPool) -> None:
         self.device, self.pool = device, pool
         self.is_moving = False  # meanwhile the guards on storages step aside
+        self.shows_sizes = False  # a page that is out has its true size even without a mirror, at a null address
         self.uploaded = self.downloaded = 0  # bytes
         self._backend = torch.get_device_module(device.type)
         self._uploader = Uploader(device)
@@ -97,6 +98,11 @@ class Copier:
             page.replace_copy(copy)
 
         self._move(replace, page, storage)
+
+    def show_again(self, page: Page, storage: UntypedStorage) -> None:
+        """For a page that is out, after `shows_sizes` has changed."""
+        self._move(self._empty, page, storage)
+        self._move(self._mirror, page, storage)
 
     def cache(self, page: Page, storage: UntypedStorage, copy: FileCopy) -> None:
         """Start a download that spares a page the next read of its file."""
@@ -196,23 +202,22 @@ class Copier:
             self.reader.close()
 
     def _move(self, step: Callable[[Page, UntypedStorage], Any], page: Page, storage: UntypedStorage) -> Any:
-        current_device, current_stream = self._backend.current_device(), self._backend.current_stream(self.device)
-        try:
-            self.is_moving = True
-            with operator_api.unobserved():
-                result = step(page, storage)
-            self._return_to(current_stream, current_device)
-            self.is_moving = False
-        except BaseException:
-            self._return_to(current_stream, current_device)
-            self._recover(page, storage)
-            raise
+        current_stream = self._backend.current_stream(self.device)
+        # A guard, since `set_device` would create a context on a first GPU that the script does not use.
+        with self._backend.device(self.device.index):
+            try:
+                self.is_moving = True
+                with operator_api.unobserved():
+                    result = step(page, storage)
+                self._backend.set_stream(current_stream)
+                self.is_moving = False
+            except BaseException:
+                try:
+                    self._backend.set_stream(current_stream)
+                finally:
+                    self._recover(page, storage)
+                raise
         return result
-
-    def _return_to(self, stream: Any, device_index: int) -> None:
-        self._backend.set_stream(stream)
-        if device_index != self.device.index:
-            self._backend.set_device(device_index)
 
     def _recover(self, page: Page, storage: UntypedStorage) -> None:
         """After an error in a move: compute waits for what was queued, and a page that is out takes no memory."""
@@ -272,8 +277,8 @@ class Copier:
     def _mirror(self, page: Page, storage: UntypedStorage) -> None:
         """Point the storage at its pinned copy, so that a kernel which no guard saw is slow and right."""
         address = page.copy.address() if self._mirrors and page.copy is not None and page.copy.is_pinned else None
-        if address is not None:
-            shell = storage_api.shell_at(address, self.device, page.nbytes)
+        if address is not None or self.shows_sizes:
+            shell = storage_api.shell_at(address or 0, self.device, page.nbytes)
             page.note_mirrored(shell)
             storage_api.swap_memory(storage, shell)
 

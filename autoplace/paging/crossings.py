@@ -29,6 +29,8 @@ _SMALLEST_FROM_A_FILE = 512
 def upload(ledger: Ledger, operator: Operator, source: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A copy onto a device, from the host or from another device."""
     is_plain = storage_api.has_own_memory(source)
+    if source.get_device() >= 0:
+        ledger.check_link(source.device, kwargs.get("device") or args[0].device)
     if is_plain and source.is_cpu:
         current_move.advance(source.nbytes)
         if _keeps_its_bytes(operator, source, kwargs) and (result := _wait_on_host(ledger, source, kwargs)) is not None:

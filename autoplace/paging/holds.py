@@ -22,6 +22,14 @@ class CompiledInputs(Keys):
     """The inputs of compiled code. No page leaves on its account, so any pointer that it asks for is safe."""
 
 
+class OnlyRead(Keys):
+    """The operands that a custom operator says it does not write."""
+
+
+class Made(set[int]):
+    """What a library's own code has allocated while it runs. It may have taken their addresses for a later launch."""
+
+
 class Pointers:
     """The pages whose addresses a call has asked for, oldest first. It lives as long as that call."""
 
@@ -55,6 +63,11 @@ class Holds:
             return False
         first = entry[0][0] if entry[0] else None
         return isinstance(first, CompiledInputs) or (isinstance(first, Keys) and key in first) or key in _keys_of(entry)
+
+    def only_read(self) -> set[int]:
+        """What the custom operator that this thread is in does not write."""
+        found = _values_of(self.running.get(threading.get_ident()))
+        return set(next((value for value in found if isinstance(value, OnlyRead)), ()))
 
     def others_are_running(self) -> bool:
         own = threading.get_ident()
@@ -111,5 +124,18 @@ def _keys_of(entry: Any) -> set[int]:
     found: set[int] = set()
     while entry is not None:
         args, kwargs, entry = entry
-        found.update(keys_of(args, kwargs), *(value for value in args if isinstance(value, Keys)))
+        found.update(keys_of(args, kwargs), *(value for value in args if isinstance(value, (Keys, Made))))
     return found
+
+
+def note_made(entry: Any, result: Any) -> None:
+    made = next((value for value in _values_of(entry) if isinstance(value, Made)), None)
+    if made is not None:
+        made.update(keys_of(result))
+
+
+def _values_of(entry: Any) -> Iterator[Any]:
+    """The arguments of an operator and of those around it, innermost first."""
+    while entry is not None:
+        yield from entry[0]
+        entry = entry[2]

@@ -24,6 +24,7 @@ _SPARE_SHARE_OF_RAM = 0.05
 _CACHED_SHARE_OF_LIMIT, _UNCACHED_SHARE_OF_RAM = 0.9, 0.2
 _ROOMIEST_SLAB = 2 * LARGEST_SLAB  # for pages of which only one would fit in a usual slab
 _FRESH_FOR = 0.25  # seconds, for a reading of the free RAM, which takes longer than an operator
+_BETWEEN_RELEASES = 1.0  # seconds
 FIRST_PATIENCE = 64  # operators, for which an empty slab is kept
 
 
@@ -38,7 +39,7 @@ class Host:
         self.limit = limit
         self.used = self.pinned = 0
         self._total = self._available = 0  # the second is what was free at the last reading, with what we used then
-        self._read_at = -math.inf
+        self._read_at = self._released_at = -math.inf
         self._refused = (math.inf, 0)  # a slab's size, and how much was pinned when it was refused
 
     def has_room(self, nbytes: int) -> bool:
@@ -46,6 +47,7 @@ class Host:
             return False
         if self._free() - nbytes < _SPARE_SHARE_OF_RAM * self._total:
             self._read_at = -math.inf  # a refusal may end the script, so it never rests on an old reading
+            self._release_mapped_files()
         return self._free() - nbytes >= _SPARE_SHARE_OF_RAM * self._total
 
     def has_room_to_spare(self, nbytes: int) -> bool:
@@ -75,6 +77,11 @@ class Host:
     def unpin(self, nbytes: int) -> None:
         self.used -= nbytes
         self.pinned -= nbytes
+
+    def _release_mapped_files(self) -> None:
+        if time.monotonic() - self._released_at > _BETWEEN_RELEASES:
+            host_memory.release_mapped_files()
+            self._released_at = time.monotonic()
 
     def _free(self) -> int:
         if time.monotonic() - self._read_at > _FRESH_FOR:

@@ -14,14 +14,15 @@ import gc
 import itertools
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from autoplace._torch import operator_api, storage_api
-from autoplace.hardware.devices import is_accelerator
+from autoplace.hardware import links
+from autoplace.hardware.devices import has_own_memory, is_accelerator
 from autoplace.paging import room
 from autoplace.paging.card import Card
 from autoplace.paging.files.parking import Mappings
@@ -71,10 +72,13 @@ class Ledger:
         self.holds, self.host, self.origins = Holds(), Host(limits.get(None)), Origins()
         self.resting, self.mappings = Resting(self.pages), Mappings()
         self.training, self.listener = Training(), Listener()
+        self.on_each_thread: Callable[[], None] = lambda: None
         self.twins = Twins()
         self.lender: Lending | None = None  # once another card has been borrowed
         self.limits, self._speeds = dict(limits), dict(speeds)
         self.names_several = len(self.limits.keys() - {None}) > 1  # cards
+        self._good_links: set[tuple[torch.device, torch.device]] = set()
+        self._has_run_a_collective = False
         self._numbers = itertools.count(1)
 
     # Cards
@@ -107,7 +111,7 @@ class Ledger:
         index = backend.current_device() if device.index is None else device.index
         with self.lock:
             card = self.cards.get(index)
-            if card is None and index < backend.device_count():
+            if card is None and index < backend.device_count() and has_own_memory(device.type, index):
                 card = Card(
                     torch.device(device.type, index), self.limit_of(index), self.host, self.resting, self._speeds
                 )
@@ -165,6 +169,23 @@ class Ledger:
                 card.start()
             self.is_busy = True
             self.find_pages()
+
+    def look_closer(self, cards: Iterable[Card]) -> bool:
+        """For cards that are full of what is in no page: small tensors, or ones from before `gc.freeze()`.
+
+        False if no new page was found.
+        """
+        cluttered, has_found = [card for card in cards if card.is_cluttered()], False
+        while cluttered:
+            if not any([card.follow_smaller() for card in cluttered]):  # noqa: C419 - each card must be asked
+                if not gc.get_freeze_count():
+                    break
+                gc.unfreeze()
+            has_found |= self.find_pages()
+            cluttered = [card for card in cluttered if card.is_cluttered()]
+        for card in cluttered:
+            card.accept_clutter()
+        return has_found
 
     def find_pages(self) -> bool:
         """Adopt every storage that Python knows of. False if none was new."""
@@ -225,6 +246,7 @@ class Ledger:
                     self.settle()
                     if card.until_reading < 0:
                         card.measure_and_adapt()
+                        self.look_closer([card])
                     self.promote(card)
                     if card.room < 0:
                         room.make(card, card.nursery.largest, self.holds.keys())
@@ -238,6 +260,22 @@ class Ledger:
         if page is None and not tensor.is_cpu:
             return self.adopt(storage_api.storage_of(tensor), is_new=False)
         return page
+
+    def check_link(self, source: torch.device, target: torch.device) -> None:
+        """Before the script's first copy from one card to another."""
+        card = self.card(target)
+        if card is not None and source.type == target.type and (pair := (source, card.device)) not in self._good_links:
+            with operator_api.unobserved():
+                links.check_link(*pair)
+            self._good_links.add(pair)
+
+    def before_collective(self, held: Collection[int]) -> None:
+        """The first one takes memory from the driver for its library, and cannot be tried twice."""
+        with self.lock:
+            if self.is_busy and not self._has_run_a_collective:
+                for card in self.cards.values():
+                    room.leave_to_driver(card, {*held, *self.holds.keys()})
+            self._has_run_a_collective = True
 
     def note_weight(self, weight: Any) -> None:
         """An operator has been given this. If it is a parameter, its pages learn whether they are trained."""
@@ -297,11 +335,19 @@ class Ledger:
     def _on_death(self, page: Page) -> None:
         """This may run on any thread, and in the middle of anything, so it takes no lock."""
         if self.pages.get(page.key) is page:
-            del self.pages[page.key]
-            self.dead.append(page)
             is_in_transit = page.arrival is not None or page.departure is not None
             if page.state is not OUT and (is_in_transit or (page.returns and page.is_weight)):
                 self.cards[page.index].copier.before_freeing(page)
+            self.dead.append(page)
+            self.pages.pop(page.key, None)
+
+    def note_missed_deaths(self) -> None:
+        """Ctrl-C has cut short one of the calls that note a storage's death. Its memory has not been freed yet."""
+        records = [(self.pages, self._on_death), (self.twins.by_key, self.twins.on_death)]
+        records += [(card.nursery.members, card.nursery.on_death) for card in list(self.cards.values())]  # type: ignore[misc]
+        for members, on_death in records:
+            for member in [each for each in list(members.values()) if each() is None]:  # type: ignore[attr-defined]
+                on_death(member)  # type: ignore[operator]
 
     def settle(self) -> None:
         """Bring the cards' sums up to date."""

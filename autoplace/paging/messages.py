@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from torch import Tensor
 
@@ -68,6 +69,7 @@ def host_is_full(ledger: Ledger) -> str:
         "It needs .detach() or .item() on what it keeps, or torch.no_grad() around evaluation."
     )
     more = "close other programs" if host.limit is None else "raise --memory cpu="
+    more += ", or enlarge Windows' page file" if host.limit is None and sys.platform == "win32" else ""
     lines.append(f"Otherwise turn on gradient checkpointing, lower the batch size, use 8-bit weights, or {more}.")
     return "\n".join(lines)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from threading import get_ident
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autoplace._torch import dispatch_stack, operator_api, storage_api
-from autoplace.paging import access, attempts, crossings, holds, lists, operators, shortcut, views
+from autoplace.paging import access, attempts, crossings, holds, lists, operators, shortcut, undeclared, views
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
 
@@ -44,7 +43,12 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
     operator_api.honour_lazy_signs()
     if operator.needs_autocast:
         operator_api.honour_autocast()
-    return op(*args, **kwargs) if ledger is None else run_paged(ledger, operator, args, kwargs, False)
+    if ledger is None:
+        return op(*args, **kwargs)
+    result = run_paged(ledger, operator, args, kwargs, False)
+    if (outer := ledger.holds.running.get(get_ident())) is not None and operator.makes_tensors:
+        holds.note_made(outer, result)
+    return result
 
 
 def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], is_placed: bool) -> Any:
@@ -136,8 +140,7 @@ def _with_care(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: 
         with ledger.holds.without_innermost():
             return _watched(operator_api.call_composite, op, args, kwargs)
     if kind is OperatorKind.CUSTOM and is_real and (tensors := argument_tensors((args, kwargs))):
-        call = functools.partial(_watched, operator_api.call_below_modes, op, tensors)
-        return attempts.run(ledger, operator, lambda *args, **kwargs: call(args, kwargs), args, kwargs)
+        return _custom(ledger, operator, tensors, args, kwargs)
     if kind is OperatorKind.LISTS:
         return _in_pieces(ledger, operator, args, kwargs)
     if kind is OperatorKind.COLLECTIVE:
@@ -151,6 +154,21 @@ def _with_care(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: 
             ledger.announce(card, operator.guess_bytes(args, kwargs, []))
         return op([0], **kwargs)
     return attempts.run(ledger, operator, op, args, kwargs)
+
+
+def _custom(ledger: Ledger, operator: Operator, tensors: list[Tensor], args: Sequence[Any], kwargs: Any) -> Any:
+    """Raw kernels inside it count as reading what its schema says that it only reads. That is checked afterwards."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ledger.holds.holding(holds.Made(), holds.OnlyRead(read)):
+            return _watched(operator_api.call_below_modes, operator.op, tensors, args, kwargs)
+
+    is_trusted = ledger.is_busy and operator.written is not None
+    read = holds.keys_of(tensors) - holds.keys_of(operator.written_tensors(args, kwargs)) if is_trusted else ()
+    result = attempts.run(ledger, operator, call, args, kwargs)
+    if is_trusted:
+        undeclared.look_for_writes(ledger, operator, args, kwargs)
+    return result
 
 
 def _watched(function: Callable[..., Any], *args: Any) -> Any:
@@ -179,12 +197,15 @@ def _collective(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs:
 
     In backward it is DistributedDataParallel's, whose callbacks go on using the buckets on threads without a mode.
     """
+    ledger.before_collective(holds.keys_of(args, kwargs))
     result = attempts.run(ledger, operator, operator.op, args, kwargs)
     work = operator_api.work_in(result)
+    # NCCL's blocking collectives return no `Work`. They are queued on the current stream, as a kernel is.
+    is_in_stream = work is None and operator.name.startswith("c10d::")
     with ledger.lock:
         if work is not None and operator_api.backward_pass_id() < 0:
             ledger.holds.hold_until_done(work, holds.keys_of(args, kwargs, result))
-        elif "wait" not in operator.name:
+        elif "wait" not in operator.name and not is_in_stream:
             for tensor in storage_api.dense_parts(argument_tensors((args, kwargs, result))):
                 ledger.keep(storage_api.storage_of(tensor))
     return result

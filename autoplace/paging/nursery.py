@@ -38,7 +38,7 @@ class Nursery:
         self.nbytes = sum([young.nbytes for young in list(self.members.values())])
 
     def add(self, storage: UntypedStorage, key: int, nbytes: int, position: int) -> None:
-        young = Young(storage, self._on_death)
+        young = Young(storage, self.on_death)
         young.key, young.nbytes, young.born = key, nbytes, position
         self.members[key] = young
         self.nbytes += nbytes
@@ -66,6 +66,6 @@ class Nursery:
         seconds, self.seconds, self.operators = self.seconds, 0.0, 0
         return seconds
 
-    def _on_death(self, young: Young) -> None:
+    def on_death(self, young: Young) -> None:
         if self.members.get(young.key) is young:
             self.remove(young.key)

@@ -171,6 +171,7 @@ class Operation:
         card.copier.note_stream()
         if card.until_reading < 0:
             card.measure_and_adapt()
+            self.ledger.look_closer([card])
         if card.copier.pool.empty_since:
             card.return_empty_slabs()
         index, schedule = card.device.index, card.schedule
@@ -193,7 +194,7 @@ class Operation:
 
     def _written_keys(self) -> set[int]:
         if self.operator.written is None:
-            return {page.key for page in self.pages if page is not None}
+            return {page.key for page in self.pages if page is not None} - self.ledger.holds.only_read()
         written = self.operator.written_tensors(self.args, self.kwargs)
         return set(map(storage_api.key_of, storage_api.dense_parts(written)))
 

@@ -60,6 +60,7 @@ class Operator:
         self.is_torchs = False  # it is in ATen, and so no library's own code gets addresses
         self.may_travel = False  # to a borrowed card
         self.only_looks = False  # it makes no tensor and writes none, as `item` does
+        self.has_only_read: set[object] = set()  # for a custom operator: see `undeclared.py`
         self.expected_bytes: int | None = None  # the least room to make for it
         self.count_flops = flop_counter(name)
 
@@ -106,7 +107,11 @@ def _from_schema(op: Any) -> Operator:
     operator = Operator(name if schema.namespace == "aten" else f"{schema.namespace}::{name}", _kind_of(op, schema))
     operator.code = hash(str(op))
     operator.makes_tensors = schema.makes_tensors
-    if operator.kind is not OperatorKind.COLLECTIVE:  # their schemas declare no writes
+    # Collectives declare no writes. Nor may a custom operator, but one that returns nothing has no other purpose.
+    is_silent = operator.kind is OperatorKind.CUSTOM and not schema.has_results
+    if operator.kind is not OperatorKind.COLLECTIVE and not (
+        is_silent and not any(x.is_written for _, x in parameters)
+    ):
         operator.written = [(index, x.name) for index, x in parameters if x.is_written or x.name in _STATISTICS]
     if "backward" not in name and "no_training" not in name and "no_update" not in name:
         operator.statistics = [index for index, x in parameters if x.name in _STATISTICS]

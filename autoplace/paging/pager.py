@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -49,6 +49,11 @@ class Pager:
 
     def listen(self, listener: Listener) -> None:
         self._ledger.listener = listener
+
+    def on_each_thread(self, function: Callable[[], None]) -> None:
+        """Call it on this thread, on the others before their next call, and on each new one as it starts."""
+        self._ledger.on_each_thread = function
+        guards.threads.join_all()
 
     def stop(self) -> None:
         """Bring every page back, and remove the mode and the guards.

@@ -23,6 +23,7 @@ from autoplace.paging.page import HERE, Page
 
 _PAUSE = 32  # operators without a prefetch after one has failed, since the same one would fail again
 _LEAD = 0.1  # of the budget: how much is copied out before its room is needed
+_FOR_A_LIBRARY = 1 << 30
 _BYTES_PER_LOOK = 128 << 10  # for each page
 
 Held = Collection[int]  # the keys of the pages that must stay
@@ -59,6 +60,15 @@ def force(card: Card, nbytes: int, held: Held) -> bool:
     if host_was_full and before == card.resident and not _relieve_host(card):
         raise HostIsFull
     return host_was_full or before > card.resident
+
+
+def leave_to_driver(card: Card, held: Held) -> None:
+    """Free memory for a library that allocates for itself."""
+    make(card, min(_FOR_A_LIBRARY, card.budget // 8), held)
+    card.capacity.empty_cache()
+    if card.capacity.nbytes - card.capacity.reserved() < min(_FOR_A_LIBRARY, card.budget // 8):  # it is in fragments
+        clear(card, held)
+        card.capacity.empty_cache()
 
 
 def clear_a_piece(card: Card, nbytes: int, held: Held) -> bool:

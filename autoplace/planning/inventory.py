@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autoplace.errors import PlacementError
-from autoplace.interop.quantisation_config import Scheme, config_of, scheme_of
+from autoplace.interop.quantisation_config import Scheme, config_of, is_abandoned, scheme_of
 from autoplace.interop.quantised import (
     adapter_tensors,
     is_float8,
@@ -162,6 +162,12 @@ class Inventory:
         if (config := config_of(model)) is None:
             return None
         scheme, whose = scheme_of(config), f"The config of {component or 'the model'}"
+        if scheme is not None and is_abandoned(config):
+            self.notes.append(
+                f"{whose} says that it is quantised with {scheme.method}, but on this machine the loader would widen "
+                "the weights, for lack of the kernels or the GPU. They are counted at their full size."
+            )
+            return None
         self.notes.append(
             f"{whose} says that it is quantised with {scheme.method}, so those weights are counted frozen and at "
             f"{8 * scheme.bytes_per_value:.2f} bits each, with their scales."

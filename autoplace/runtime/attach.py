@@ -39,7 +39,7 @@ def attach_components(
         if (ahead := device_map._regions_ahead()) is not None:
             options = dataclasses.replace(options, ahead=ahead, alternates=True)
     chosen = planned or (stream if isinstance(stream, bool) else read_names("stream", stream))
-    place_and_hook(components, options, extra_methods, maps, chosen, bool(planned))
+    _place_and_hook(components, options, extra_methods, maps, chosen, bool(planned))
     for name, module in components.items():
         adapters.arrange(module, has_map=name in maps)
         if name not in maps:
@@ -53,7 +53,7 @@ def check_options(components: Mapping[str, nn.Module], options: Options, extra_m
         everywhere.check_can_start()
 
 
-def place_and_hook(
+def _place_and_hook(
     components: Mapping[str, nn.Module],
     options: Options,
     extra_methods: list[str],

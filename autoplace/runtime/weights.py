@@ -1,5 +1,6 @@
 """Puts weights where a map says: all of them, or none."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 
 import torch
@@ -106,5 +107,12 @@ def _move(module: nn.Module, targets: dict[str, torch.device]) -> None:
     devices = {id(own[key]): device for key, device in targets.items()}
     devices |= {id(gradient): device for gradient, device in gradients if gradient is not None}
     with transfer.outside_the_model():  # a weight that moved in inference mode could never be trained again
-        module_api.apply_to_own(module, lambda x: transfer.send(x, devices[id(x)]) if id(x) in devices else x)
+        module_api.apply_to_own(module, lambda x: _sent(x, devices[id(x)]) if id(x) in devices else x)
         bring_scales(module)
+
+
+def _sent(weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A weight that was made in inference mode has no version counter, and cannot take data that expects one."""
+    is_inference = not nn.parameter.is_lazy(weight) and weight.is_inference()
+    with torch.inference_mode() if is_inference else contextlib.nullcontext():
+        return transfer.send(weight, device)

@@ -58,7 +58,7 @@ class Block:
         self._slots: list[tuple[weakref.ref[Any], str]] = []
         self._twins: Twins | None = None
         self._layout: object = None
-        self._warned = False
+        self._warned = self._has_run = False
         order.enrol(number, self.sources, path)
         _blocks.add(self)
 
@@ -165,16 +165,17 @@ class Block:
                             store[key] = host
                     twins.is_running = False
                     twins.keep_writes(self.will_be_written)
-                    self._warn_of_kept_alias(twins)
+                    self._keep_aliased_weights(twins)
 
-    def _warn_of_kept_alias(self, twins: Twins) -> None:
-        top = self.module()
-        name = twins.kept_alias(own_modules(top)) if twins.has_aliases and top is not None else None
-        if name is not None:
-            frames.warn(
-                f"{self.path or 'The model'} keeps the .data of a streamed weight as {name!r}. That is a copy, so "
-                "later writes to it are lost. Make the weight a buffer, or leave this block out of stream=."
-            )
+    def _keep_aliased_weights(self, twins: Twins) -> None:
+        """A weight stays on the device if the block has kept a tensor in its twin's memory, and may write there."""
+        top, has_run, self._has_run = self.module(), self._has_run, True
+        if top is None or (has_run and not twins.has_aliases):
+            return
+        for swap in twins.kept_by(own_modules(top)):
+            with transfer.outside_the_model():
+                swap.host.data = swap.twin.data
+            self.streamed.discard(id(swap.host))
 
     def _make_twin(self, host: Any, visit: Visit) -> Any:
         """The stand-in for one host weight during a call.

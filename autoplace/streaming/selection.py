@@ -1,11 +1,14 @@
 """Reads the `stream` option: which modules stream, to where, and which of their weights."""
 
+import collections
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from autoplace._torch import storage_api, tensor_api
+from autoplace.diagnostics import frames
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import is_accelerator
 from autoplace.interop.streamable import modules_of, streamable_weights
@@ -48,6 +51,7 @@ def select(
     devices = {id(weight): device for name, model in components.items() for weight, device in _sent(model, maps[name])}
     tops = [path for path in modules if path in chosen and not chosen & set(list(ancestors(path))[1:])]
     streamable = streamable_weights(components, tops, will_be_frozen=planned)
+    own = collections.Counter(tensor_api.memory_of(x) for model in components.values() for x in model.parameters())
     found = []
     for path in tops:
         (component, module), frozen = modules[path], path in streamable
@@ -64,13 +68,38 @@ def select(
                 f"{path or 'The model'} is to stream, but would compute on {listed(sorted(map(str, places)))}. "
                 "Give it one accelerator in the device map, as in attach(model, 0, stream=...)."
             )
-        found.append(Streamed(component, path, module, places.pop(), streamable[path]))
+        found.append(
+            Streamed(
+                component, path, module, device := places.pop(), _without_aliased(path, streamable[path], device, own)
+            )
+        )
     if names is None and not found:
         raise PlacementError(
             "stream=True found no block with frozen weights that computes on an accelerator. Freeze the model with "
             "requires_grad_(False) and give a device, as in attach(model, 0, stream=True), or name the modules."
         )
     return found
+
+
+def _without_aliased(
+    path: str, weights: list[nn.Parameter], device: torch.device, own: Mapping[object, int]
+) -> list[nn.Parameter]:
+    """A weight stays on its device if another tensor shows its memory, since writes to that would no longer reach it.
+
+    `own` counts the model's parameters in each memory.
+    """
+
+    def is_aliased(weight: nn.Parameter) -> bool:
+        is_plain = weight.device == device and type(weight) is nn.Parameter and tensor_api.has_memory(weight)
+        return is_plain and storage_api.tensors_on(weight.untyped_storage()) > own[tensor_api.memory_of(weight)]
+
+    free = [weight for weight in weights if not is_aliased(weight)]
+    if len(free) < len(weights):
+        frames.warn(
+            f"Weights of {path or 'the model'} stay on {device}, because other tensors share their memory. To stream "
+            "them, first delete what holds them, such as an earlier state_dict() or a result with its graph."
+        )
+    return free
 
 
 def _callable_parts(path: str, module: nn.Module) -> Iterator[str]:

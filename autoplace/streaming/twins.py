@@ -19,6 +19,7 @@ from autoplace._torch import tensor_api
 from autoplace._torch.tensor_api import PLAIN
 from autoplace.interop.quantised import with_tensors
 from autoplace.streaming.order import Visit, view_key
+from autoplace.structure.containers import tensors_in
 
 
 class Swap(NamedTuple):
@@ -65,10 +66,12 @@ class Twins:
     def has_aliases(self) -> bool:
         return bool(self._aliases)
 
-    def kept_alias(self, modules: list[nn.Module]) -> str | None:
-        """The name of an attribute in which one of the modules has kept a twin's `.data`, if there is one."""
-        aliases = {id(alias) for _, alias in self._aliases if alias is not None}
-        return next((name for module in modules for name, x in vars(module).items() if id(x) in aliases), None)
+    def kept_by(self, modules: list[nn.Module]) -> list[Swap]:
+        """The plain twins in whose memory one of the modules has kept a tensor, in an attribute or a container."""
+        values = [value for module in modules for value in vars(module).values()]
+        kept = {tensor_api.memory_of(tensor) for tensor in tensors_in(values) if not tensor.is_cpu}
+        frozen = (swap for key, swap in self.by_id.items() if key in self._views and not swap.twin.requires_grad)
+        return [swap for swap in frozen if tensor_api.memory_of(swap.twin) in kept]
 
     def writes_to(self, index: int) -> int:
         """How far this call has raised the version of one copy."""

@@ -2,6 +2,7 @@
 
 import abc
 import difflib
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
@@ -131,26 +132,37 @@ def _check_keys(components: Mapping[str, nn.Module], device_map: DeviceMap) -> N
         f"The device map names {key!r}, but the model has no such module or weight. {no_such_name(key, known)}"
         for key in unknown
     ]
-    corrected = {key: device for key, device in device_map.items() if key in known}
-    for key in unknown:
-        meant = _nearest(key, known)
-        if meant is not None and (meant.endswith(f".{key}") or lookup(corrected, meant) is None):
-            corrected.setdefault(meant, device_map[key])
+    meant = {key: key if key in known else _nearest(key, known) for key in device_map}
+    corrected = {name: device_map[key] for key, name in meant.items() if name is not None}
     names = [join(component, name) for component, x in components.items() for name, _ in x.named_parameters()]
     if uncovered := [name for name in names if lookup(corrected, name) is None]:
         faults.append(f"It gives no device to {abridge(uncovered)}.")
-        corrected = {"": next(iter(device_map.values())), **corrected}
+    if len(corrected) < len(device_map):  # two keys have come to one name, or one to none
+        raise PlacementError("\n".join(faults))
+    corrected = {"": next(iter(device_map.values())), **corrected} if uncovered else corrected
     written = {key: "cpu" if device.index is None else device.index for key, device in corrected.items()}
     raise PlacementError("\n".join([*faults, f"Corrected, the map would be: {written}"]))
 
 
 def _nearest(key: str, known: Collection[str]) -> str | None:
-    longer = sorted((name for name in known if name.endswith(f".{key}")), key=lambda name: (len(name), name))
-    return next(iter(longer or difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)), None)
+    """A name keeps its numbers, or one layer would be taken for another."""
+    parts, numbers = key.split("."), _numbers(key)
+    alike = sorted((name for name in known if _numbers(name) == numbers), key=lambda name: (len(name), name))
+    longer = (name for name in alike if name.endswith(f".{key}"))
+    rearranged = (name for name in alike if sorted(name.split(".")) == sorted(parts))
+    same_end = [name for name in alike if name.split(".")[-1] == parts[-1]]
+    close = difflib.get_close_matches(
+        key, same_end if len(same_end) == 1 else alike, n=1, cutoff=0.5 * (len(same_end) != 1)
+    )
+    return next(itertools.chain(longer, rearranged, close), None)
+
+
+def _numbers(name: str) -> list[str]:
+    return [part for part in name.split(".") if part.isdecimal()]
 
 
 def no_such_name(key: str, known: Collection[str]) -> str:
-    nearest = _nearest(key, known)
+    nearest = _nearest(key, known) or next(iter(difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.5)), None)
     return "Use the names from model.named_modules()." if nearest is None else f"Did you mean {nearest!r}?"
 
 

@@ -58,7 +58,7 @@ def host_bytes(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A host tensor on the same bytes."""
     storage = tensor.untyped_storage()
-    if not private.size_of(storage) and tensor.numel():
+    if not (private.size_of(storage) and private.address_of(storage)) and tensor.numel():
         raise RuntimeError(f"{tensor.device}: an illegal memory access was encountered. A storage had been freed.")
     view = torch.empty(0, dtype=tensor.dtype, device=HOST)
     view.set_(host_bytes(storage), tensor.storage_offset(), tensor.shape, tensor.stride())

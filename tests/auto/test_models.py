@@ -11,14 +11,14 @@ import autoplace
 from autoplace.paging.mode import MODE
 from tests import tiny
 from tests.auto.support import Net, SideAdapter, batch, devices_of, places, train, twins
+from tests.paging.support import card_of
 from tests.rig import same
 
 
 @pytest.mark.parametrize(
-    ("shares", "expected"),
-    [((2, 2), {"sim:0"}), ((0.75, 0.75), {"sim:0", "sim:1"}), ((0.4, 0.4), {"sim:0", "sim:1"}), ((0.5,), {"sim:0"})],
+    ("shares", "expected"), [((2, 2), {0}), ((0.75, 0.75), {0, 1}), ((0.4, 0.4), {0, 1}), ((0.5,), {0})]
 )
-def test_one_device_else_a_split_and_paging_for_the_rest(shares, expected):
+def test_one_device_else_two_and_paging_for_the_rest(shares, expected):
     devices_of(*shares)
     model, reference = twins()
     if shares[0] < 1:
@@ -27,7 +27,8 @@ def test_one_device_else_a_split_and_paging_for_the_rest(shares, expected):
     weights = list(model.parameters())
     autoplace.attach(model, "auto").to(0)
     same(train(model, rows=(4, 4, 3)), train(reference, "cpu", rows=(4, 4, 3)))
-    assert places(model) == expected and all(a is b for a, b in zip(weights, model.parameters(), strict=True))
+    assert set(map(card_of, weights)) == expected and places(model) == {"sim:0"}
+    assert all(a is b for a, b in zip(weights, model.parameters(), strict=True))
     same(model(batch(device="cpu")), reference(batch(device="cpu")))
 
 
@@ -71,7 +72,7 @@ def test_peft_after_attach_and_a_generous_token_limit():
     options = {"max_new_tokens": 32768, "do_sample": False, "eos_token_id": stop}
     same(model.generate(input_ids=prompt.to(0), **options), reference.generate(prompt, **options))
     model(input_ids=prompt.to(0), labels=prompt.to(0)).loss.backward()
-    assert places(model) == {"sim:0", "sim:1"}
+    assert set(map(card_of, model.parameters())) == {0, 1}
 
 
 def test_weights_that_accelerate_offloaded_are_taken_over_and_train():

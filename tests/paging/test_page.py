@@ -43,7 +43,7 @@ def test_a_kept_page_takes_no_copy(page):
 )
 def test_which_pages_keep_their_copy_while_they_are_read(page, role, is_in_a_file, keeps):
     if role is not UNKNOWN:
-        page.note_training(-1) if role is TRAINED else page.note_reading(may_be_trained=False)
+        page.note_training() if role is TRAINED else page.note_reading(may_be_trained=False)
     page.take_copy(Copy(is_in_a_file))
     assert page.keeps_copy_in_use(is_written=False) == keeps
     assert not page.keeps_copy_in_use(is_written=True) and page.role is not FROZEN

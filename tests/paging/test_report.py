@@ -57,7 +57,7 @@ def test_a_short_run_is_described_after_its_model_has_gone(steps):
 def test_a_failure_keeps_the_steady_step():
     session, *_ = trained(2)
     steady = repr(session)
-    session._note_end(KeyError("caption"))
+    session._observer.note_end(KeyError("caption"))
     assert repr(session) == steady and "KeyError" in session._repr_html_()
 
 

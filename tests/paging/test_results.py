@@ -21,7 +21,7 @@ def test_life_cycles(seed):
     assert paged
 
 
-@pytest.mark.parametrize(("seed", "devices"), [(0, 2), (1, 2), (2, 3), (3, 3)])
+@pytest.mark.parametrize(("seed", "devices"), [(0, 2), (1, 2), (3, 3), (4, 3)])
 def test_life_cycles_on_several_devices(seed, devices):
     _, has_borrowed = life_cycles.check(seed, devices)
     assert has_borrowed

@@ -48,13 +48,12 @@ def differentiates_in_inference_mode():
 
 
 def judge(seed, devices):
-    """One of: invalid (it fails on one device), equal, warned, raised and different."""
+    """One of: invalid (it fails on one device), equal, refused, raised and different."""
     model, device_map, stream, mode = program(seed, devices)
     steps = {name for node in model.modules() if isinstance(node, Node) for name, *_ in node.steps}
     if mode == "inference" and steps & {"grad", "jvp"} and not differentiates_in_inference_mode():
         return "invalid", ""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings(action="ignore"):
         try:
             want = observe(copy.deepcopy(model).to(devices[0]), devices[0], mode)
         except Exception:
@@ -66,12 +65,13 @@ def judge(seed, devices):
             # CUDA's autograd engine cannot hand a gradient of `torch.func.grad` to another card, even after a `.to()`.
             if "grad" in steps and devices[0].type == "cuda" and "storage of TensorWrapper" in str(error):
                 return "invalid", ""
+            if isinstance(error, autoplace.PlacementError) and "may differ from one device" in str(error):
+                return "refused", ""
             return "raised", f"{type(error).__name__}: {str(error)[:150]}"
     try:
         torch.testing.assert_close(runs, [want, want], check_device=False, rtol=1e-3, atol=1e-3, equal_nan=True)
     except AssertionError as error:
-        warned = any("may differ from one device" in str(each.message) for each in caught)
-        return "warned" if warned else "different", str(error).splitlines()[-1]
+        return "different", str(error).splitlines()[-1]
     return "equal", ""
 
 

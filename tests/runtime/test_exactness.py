@@ -115,15 +115,25 @@ PROGRAMS = {
 }
 
 
-def test_a_write_through_data_to_what_backward_may_need_warns(rig):
-    attached = placed(with_child(writes_through_data, project), split(rig))
-    with pytest.warns(UserWarning, match="through .data"):
-        attached(rows())
-    with warnings.catch_warnings(action="error"), torch.no_grad():
-        attached(rows())
+def saves_and_then_writes(m, x):
+    hidden = m.a(x)
+    result = m.b(hidden)
+    hidden.data.mul_(2)
+    return result
 
 
-@pytest.mark.filterwarnings("ignore:A tensor is written through")
+def test_backward_reads_what_was_written_through_data(rig):
+    check(with_child(saves_and_then_writes, project), split(rig), rows(), device=rig.a)
+
+
+def test_a_write_through_data_is_refused_once_a_checkpoint_has_the_copy(rig):
+    def parent(m, x):
+        return checkpoint(saves_and_then_writes, m, x, use_reentrant=False)
+
+    with pytest.raises(autoplace.PlacementError, match=r"through \.data"):
+        placed(with_child(parent, project), split(rig))(rows())
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_one_device_result(rig, name):
     check(with_child(*PROGRAMS[name]), split(rig), rows(), device=rig.a)
@@ -148,14 +158,14 @@ def test_a_write_between_two_calls_under_a_transform(rig, transform):
     same(transform(placed(model, split(rig)))(x.to(rig.a)), transform(model)(x))
 
 
-def test_a_write_to_one_of_two_views_warns(rig):
+def test_a_write_to_one_of_two_views_is_refused(rig):
     def parent(m, x, second):
         return (lambda h: m.b(h[:, :2], h[:, second : second + 2]))(m.a(x))
 
     attached = placed(with_child(parent, lambda m, left, right: left.mul_(2) + right), split(rig))
     with warnings.catch_warnings(action="error"):
         attached(rows(), 2)
-    with pytest.warns(UserWarning, match="may differ from one device"):
+    with pytest.raises(autoplace.PlacementError, match="may differ from one device"):
         attached(rows(), 1)
 
 

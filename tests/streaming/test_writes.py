@@ -1,5 +1,7 @@
 """What a call writes to a streamed weight is kept, and backward reads the weights that the resident model's would."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,11 @@ from torch.nn import functional as F
 import autoplace
 from tests.rig import gradients, same
 from tests.streaming.support import WIDTH, Block, Stack, host_names, no_races, step, twins
+
+
+@pytest.fixture
+def gpu(rig):
+    return rig.devices[-1]
 
 
 class Writes(Block):
@@ -157,12 +164,26 @@ def test_a_block_that_writes_is_never_trusted(rig):
     assert "blocks.1.mean" in host_names(streamed)
 
 
-def test_a_block_that_keeps_an_alias_of_its_weight_is_warned(sim):
-    class Keeps(nn.Linear):
+@pytest.mark.parametrize("alias_of", [lambda weight: weight.data, torch.Tensor.detach, lambda weight: weight[1:]])
+def test_a_weight_stays_if_its_block_keeps_an_alias(gpu, alias_of):
+    class Decays(nn.Linear):
         def forward(self, x):
-            self.kept = self.bias.data
+            vars(self).setdefault("kept", {}).setdefault("bias", alias_of(self.bias)).mul_(0.5)
             return super().forward(x)
 
-    model = nn.Sequential(*(Keeps(4, 4) for _ in range(3))).requires_grad_(False)
-    with pytest.warns(UserWarning, match="keeps the .data of a streamed weight as 'kept'"):
-        autoplace.attach(model, 0, stream=True)(torch.ones(4))
+    resident = nn.Sequential(*(Decays(4, 4) for _ in range(3))).requires_grad_(False)
+    streamed, x = autoplace.attach(copy.deepcopy(resident), gpu, stream=True), torch.ones(4, device=gpu)
+    resident.to(gpu)
+    same([streamed(x) for _ in range(3)], [resident(x) for _ in range(3)])
+    assert streamed[0].weight.is_cpu and not streamed[0].bias.is_cpu
+
+
+def test_a_weight_stays_if_the_script_holds_an_alias(gpu):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).requires_grad_(False).to(gpu)
+    alias, x = model[2].bias.data, torch.ones(4, device=gpu)
+    before = model(x)
+    with pytest.warns(UserWarning, match="Weights of 2 stay"):
+        autoplace.attach(model, gpu, stream=True)
+    alias.add_(1)
+    same(model(x), before + 1)
+    assert model[2].weight.is_cpu

@@ -146,6 +146,16 @@ def test_all_faults_of_a_map_come_with_the_corrected_map(sim):
     model = torch.nn.ModuleDict({"body": torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("a", "b")})})
     with pytest.raises(autoplace.PlacementError) as caught:
         autoplace.attach(model, {"body.a": 0, "b": 1, "rotary": 0})
-    *faults, last = str(caught.value).splitlines()
-    assert "names 'b'" in faults[0] and "names 'rotary'" in faults[1]
+    assert [line.split("'")[1] for line in str(caught.value).splitlines()] == ["b", "rotary"]  # no map has all three
+    with pytest.raises(autoplace.PlacementError) as caught:
+        autoplace.attach(model, {"body.a": 0, "b": 1})
+    last = str(caught.value).splitlines()[-1]
     assert last == "Corrected, the map would be: {'body.a': 0, 'body.b': 1}"
+
+
+def test_a_map_for_names_that_have_been_rearranged_keeps_each_layers_card(sim):
+    layers = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(12))
+    model = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"language": torch.nn.ModuleDict({"layers": layers})})})
+    with pytest.raises(autoplace.PlacementError) as caught:
+        autoplace.attach(model, {f"language.model.layers.{index}": index // 6 for index in range(12)})
+    assert str(caught.value).endswith(str({f"model.language.layers.{index}": index // 6 for index in range(12)}))

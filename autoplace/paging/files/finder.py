@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torch import Tensor, UntypedStorage
@@ -17,7 +19,7 @@ from autoplace.hardware import host_memory
 from autoplace.paging.files.file_copy import Bytes, FileCopy, FilePart, OpenFile
 
 _SOURCE = "_autoplace_source"  # an attribute of device storages
-_MOST_OPEN_FILES = 256
+_MOST_OPEN_FILES, _SHARE_OF_DESCRIPTORS = 256, 1 / 4
 _SAMPLE = 64  # bytes from the middle of a tensor, by which it is told from others of its size
 _LONGEST_HEADER = 100 << 20  # safetensors' own limit
 _SEARCH_SHARE = 0.01  # of the time may go into searches that find nothing
@@ -29,6 +31,7 @@ class Finder:
         self.open_files: weakref.WeakValueDictionary[tuple[int, int], OpenFile] = weakref.WeakValueDictionary()
         self._mappings: dict[range, str] = {}
         self._contents: dict[tuple[int, bytes], FilePart] = {}  # of safetensors files, by a tensor's size and sample
+        self._unread: dict[str, None] = {}  # safetensors files that the script has opened
         self._indexed: set[tuple[str, int]] = set()
         self._next_search = {False: 0.0, True: 0.0}  # for foreign memory, and for pinned memory
 
@@ -38,6 +41,10 @@ class Finder:
         others = {old: name for old, name in self._mappings.items() if old.stop <= span.start or span.stop <= old.start}
         self._mappings = others | {span: os.path.abspath(path)}
         self._next_search[True] = 0.0
+
+    def note_reading(self, path: Any) -> None:
+        if os.fsdecode(path).endswith(".safetensors"):
+            self._unread[os.path.abspath(os.fsdecode(path))] = None
 
     def note_upload(self, source: Tensor, target: Tensor) -> FilePart | None:
         """`target` has just been filled from `source`. Its storage is given the guess."""
@@ -63,7 +70,7 @@ class Finder:
     def _open(self, path: str) -> OpenFile | None:
         status = os.stat(path)
         file = self.open_files.get((status.st_dev, status.st_ino))
-        if file is None and len(self.open_files) < _MOST_OPEN_FILES:
+        if file is None and len(self.open_files) < _most_open_files():
             file = self.open_files[status.st_dev, status.st_ino] = OpenFile(path)
             notify, self.on_first_file = self.on_first_file, lambda: None
             notify()
@@ -79,7 +86,13 @@ class Finder:
             return None
         address = storage_api.address_of(storage) + int(tensor.storage_offset()) * tensor.element_size()
         found = self._look_up(address, tensor)
-        if found is None and time.monotonic() >= self._next_search[is_torchs]:
+        if found is None and self._unread:
+            paths = list(self._unread)
+            self._index_files(paths)
+            self._unread = {path: None for path in self._unread if path not in paths}
+            found = self._look_up(address, tensor)
+        # On Windows, listing a process's files can deadlock, and listing its mappings can crash.
+        if found is None and sys.platform != "win32" and time.monotonic() >= self._next_search[is_torchs]:
             start = time.monotonic()
             if not is_torchs:
                 self._mappings = host_memory.whole_mappings()  # some were mapped before paging began
@@ -117,6 +130,16 @@ class Finder:
             if name != "__metadata__":
                 start, end = (8 + length + each for each in entry["data_offsets"])
                 self._contents[end - start, read(start + (end - start) // 2, _SAMPLE)] = FilePart(file.path, start)
+
+
+def _most_open_files() -> float:
+    """The script needs descriptors too, as for its DataLoader's workers."""
+    if sys.platform == "win32":
+        return _MOST_OPEN_FILES
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_OPEN_FILES if limit < 0 else min(_MOST_OPEN_FILES, _SHARE_OF_DESCRIPTORS * limit)
 
 
 def source_of(storage: UntypedStorage) -> FilePart | None:

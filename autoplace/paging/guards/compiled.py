@@ -6,6 +6,7 @@ for the rest. One that cannot fit that way, such as a whole large model, runs ea
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -17,7 +18,7 @@ from torch import Tensor
 from autoplace._torch import dispatch_stack, inductor_api, operator_api, storage_api
 from autoplace.errors import OutOfRoomError
 from autoplace.hardware.devices import random_state, set_random_state
-from autoplace.paging import attempts, holds
+from autoplace.paging import attempts, holds, room
 from autoplace.paging.card import Card
 from autoplace.paging.guards.patches import Patches
 from autoplace.paging.ledger import Ledger
@@ -27,6 +28,7 @@ from autoplace.text.console import say
 
 _ROOM = 3  # times its inputs, is made for a region that cannot be tried twice
 _LARGEST_SNAPSHOT = 1 / 16  # of the budget
+_FOR_THE_COMPILER = 1 / 8  # of the budget
 _HAS_RUN = "_autoplace_has_run"
 
 
@@ -36,6 +38,17 @@ def install(patches: Patches) -> None:
 
     patches.when_imported(inductor_api.REGIONS, guard_regions)
     patches.guard(inductor_api.BACKEND, "__call__", functools.partial(_compile, functools.cache(say)))
+    patches.when_imported(
+        inductor_api.OPTIMIZER_TRACING,
+        lambda module: patches.guard(module.OptimizerVariable, "call_method", _trace_step),
+    )
+
+
+def _trace_step(
+    ledger: Ledger, original: Callable[..., Any], variable: Any, tracer: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    with dispatch_stack.within(MODE) if name == inductor_api.MAKES_STATE else contextlib.nullcontext():
+        return original(variable, tracer, name, *args, **kwargs)
 
 
 def _compile(
@@ -47,8 +60,13 @@ def _compile(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if ledger.is_busy:  # a CUDA graph keeps the addresses of its tensors
-        inductor_api.forgo_cuda_graphs(backend)
+    if ledger.is_busy:
+        inductor_api.forgo_cuda_graphs(backend)  # they keep the addresses of their tensors
+        inductor_api.forgo_padding(backend)
+        with ledger.lock:  # the compiler allocates with all modes off
+            ledger.settle()
+            for card in ledger.cards.values():
+                room.make(card, int(_FOR_THE_COMPILER * card.budget), ledger.holds.keys())
     eager = inductor_api.eager_copy(graph)
     compiled = original(backend, graph, *args, **kwargs)
     chosen = [compiled]

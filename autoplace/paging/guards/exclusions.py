@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import comm
 
+from autoplace._torch import inductor_api
 from autoplace.paging import access
 from autoplace.paging.guards.patches import Patches
 from autoplace.paging.ledger import Ledger
@@ -24,6 +25,10 @@ def install(patches: Patches) -> None:
     for name in ("broadcast", "broadcast_coalesced", "reduce_add"):  # these call NCCL directly
         patches.guard(comm, name, functools.partial(_without_paging, "DataParallel"))
     patches.guard(torch.cuda.CUDAGraph, "capture_begin", functools.partial(_without_paging, "A CUDA graph"))
+    patches.guard(
+        getattr(torch.accelerator, "Graph", None), "capture_begin", functools.partial(_without_paging, "A graph")
+    )
+    patches.enter_context(inductor_api.without_script_fusion())  # its fused kernels are no operators
 
 
 def _replicate(ledger: Ledger, original: Callable[..., Any], model: Any, /, *args: Any, **kw: Any) -> Any:

@@ -46,7 +46,7 @@ def run_raw(name: str, ledger: Ledger, original: Callable[..., Any], /, *args: A
     tensors = argument_tensors([x if isinstance(x, (Tensor, int, float)) else getattr(x, "base", x) for x in given])
     if not tensors:
         return original(*args, **kwargs)
-    with ledger.holds.holding(holds.keys_of(tensors)):
+    with ledger.holds.holding(holds.keys_of(tensors), holds.Made()):
         return attempts.run(ledger, _operator(name), lambda *_: original(*args, **kwargs), tensors, {})
 
 

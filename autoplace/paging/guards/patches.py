@@ -7,9 +7,10 @@ import functools
 import importlib.abc
 import importlib.machinery
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -34,6 +35,23 @@ def guarded(original: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
     return call
 
 
+class _Unbound:
+    """Stands for a built-in function, which does not become a method when it is put into a class."""
+
+    def __init__(self, call: Callable[..., Any], owner: ModuleType, name: str) -> None:
+        functools.update_wrapper(self, getattr(owner, name))
+        self._call, self._name = call, f"{owner.__name__}:{name}"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+
+dispatch_stack.never_compile(_Unbound.__call__)
+
+
 class Patches(contextlib.ExitStack):
     """Closing it undoes them all."""
 
@@ -47,6 +65,8 @@ class Patches(contextlib.ExitStack):
         if hasattr(owner, name):
             call = guarded(getattr(owner, name), guard)
             is_static = name == "__new__" or isinstance(inspect.getattr_static(owner, name), staticmethod)
+            if isinstance(owner, ModuleType) and isinstance(getattr(owner, name), (BuiltinFunctionType, _Unbound)):
+                call = _Unbound(call, owner, name)
             self.replace(owner, name, staticmethod(call) if is_static else call)
 
     def when_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:

@@ -4,12 +4,16 @@
   back, counts as written, and stays until that call ends.
 - *Outside*, it is nearly always a saver that tells tensors apart by address. Bringing each back would give them all
   the same few addresses. So nothing moves, and a page that is out gives the address of its copy.
+
+Pages take the same memory in turn, while a script expects live tensors to have different addresses. So an address
+remembers its storage, and equals no other storage's.
 """
 
 from __future__ import annotations
 
 import sys
 from types import FrameType
+from typing import Any
 
 from torch import UntypedStorage
 
@@ -19,12 +23,44 @@ from autoplace.paging.holds import Pointers
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.page import HERE, OUT, Page
 
+_OWNER = "_autoplace_identity"  # an attribute of storages
 _POINTERS = "<autoplace pointers>"  # among a frame's variables, so that they end with its call
 _SMALL, _ALL_SMALL = 1 / 256, 1 / 32  # of the budget: a page that stays for good, and all such pages together
 _NOWHERE, _APART, _PLACES = 1 << 62, 1 << 37, 1 << 25  # addresses that no machine maps
 
 
+class Address(int):
+    owner: object
+
+    def __eq__(self, other: object) -> bool:
+        return int.__eq__(self, other) if type(other) is not Address or other.owner is self.owner else False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+    def __add__(self, other: int) -> Any:
+        return _owned(int(self) + other, self.owner) if type(other) is int else int(self) + other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+def _owned(number: int, owner: object) -> Address:
+    found = Address(number)
+    found.owner = owner
+    return found
+
+
 def address(ledger: Ledger, storage: UntypedStorage) -> int:
+    number = _place_of(ledger, storage)
+    if not number or ledger.is_kept(storage) or not storage.resizable():  # it stays, and others may show it too
+        return number
+    return _owned(number, vars(storage).setdefault(_OWNER, object()))
+
+
+def _place_of(ledger: Ledger, storage: UntypedStorage) -> int:
     key = storage_api.key_of_storage(storage)
     if ledger.holds.is_operand(key):
         return storage_api.address_of(storage)
@@ -44,7 +80,7 @@ def address(ledger: Ledger, storage: UntypedStorage) -> int:
 
 
 def _innermost_call() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)
     while frame is not None and not call_frames.encloses_a_call(frame):
         frame = frame.f_back
     return frame

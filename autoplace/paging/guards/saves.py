@@ -25,22 +25,16 @@ Original = Callable[..., Any]
 
 
 def install(patches: Patches) -> None:
-    patches.guard(torch.UntypedStorage, "from_file", _map)
     assert MODE.ledger is not None
     MODE.ledger.resting.files.on_first_file = functools.partial(_guard_writers, patches)
-
-
-def _map(ledger: Ledger, original: Original, *args: Any, **kwargs: Any) -> Any:
-    storage = original(*args, **kwargs)
-    if not (args[1] if len(args) > 1 else kwargs.get("shared")):  # or a write to the storage would change the file
-        ledger.resting.files.note_mapping(storage, os.fspath(args[0] if args else kwargs["filename"]))
-    return storage
+    if sys.platform == "win32":  # where the open files cannot be listed safely
+        _guard_open(patches)
 
 
 def _guard_writers(patches: Patches) -> None:
     """Not before a page rests in a file, since every `open` then goes through a guard."""
-    for owner in (builtins, io):
-        patches.guard(owner, "open", _open)
+    if sys.platform != "win32":
+        _guard_open(patches)
     patches.guard(os, "truncate", functools.partial(_change, 0))
     patches.guard(torch.serialization, storage_api.OPENS_FOR_SAVE, functools.partial(_change, 0))
     patches.when_imported(
@@ -51,10 +45,18 @@ def _guard_writers(patches: Patches) -> None:
             patches.guard(os, name, functools.partial(_change, position))
 
 
+def _guard_open(patches: Patches) -> None:
+    for owner in (builtins, io):
+        patches.guard(owner, "open", _open)
+
+
 def _open(ledger: Ledger, original: Original, /, *args: Any, **kwargs: Any) -> Any:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+    path = args[0] if args else kwargs.get("file")
     if isinstance(mode, str) and ("w" in mode or "+" in mode):
-        _copy_out(ledger, args[0] if args else kwargs.get("file"))
+        _copy_out(ledger, path)
+    elif isinstance(path, (str, os.PathLike)):
+        ledger.resting.files.note_reading(path)
     return original(*args, **kwargs)
 
 

@@ -19,7 +19,7 @@ from autoplace.paging.ledger import Ledger
 
 _PAGING = "autoplace.paging."
 # These only pass a call on, and it may block until a signal ends it.
-_HARMLESS = {f"{_PAGING}guards.{name}" for name in ("patches", "saves", "signals")}
+_HARMLESS = {f"{_PAGING}guards.{name}" for name in ("patches", "saves", "signals", "threads")}
 
 
 class _Patient:
@@ -33,11 +33,11 @@ class _Patient:
         if busy is None:
             self.handler(number, frame)
         elif (name := f"<autoplace signal {number}>") not in busy.f_locals:
-            busy.f_locals[name] = _repeater(number)()
+            busy.f_locals[name] = repeater(number)()
 
 
 @functools.cache
-def _repeater(number: int) -> type:
+def repeater(number: int) -> type:
     """A class whose instances raise a signal as they die. It runs no Python, or the handler would start inside it."""
     return type("Repeater", (), {"__del__": staticmethod(functools.partial(_thread.interrupt_main, number))})  # type: ignore[arg-type]
 

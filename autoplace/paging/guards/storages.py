@@ -95,15 +95,17 @@ def _copy(ledger: Ledger, original: Original, target: UntypedStorage, *args: Any
     source = storage_api.untyped(args[0] if args else kwargs.get("src"))
     if not _is_for_us(ledger, target) and not _is_for_us(ledger, source):
         return original(target, *args, **kwargs)
-    if target.device.type == "cpu":
-        twin = ledger.twins.away(storage_api.key_of_storage(source))
-        if twin is not None and (far := next(iter(twin.far.values()), None)) is not None:
-            source = storage_api.storage_of(far)
-            args, kwargs = (source,), {}  # it blocks, since the script cannot wait for that card's copy
-        if _copy_from_host(ledger, target, source):
-            return target
-    with access.reading(ledger, source), access.writing(ledger, target), operator_api.unobserved():
-        return original(target, *args, **kwargs)
+    twin = ledger.twins.away(storage_api.key_of_storage(source)) if target.device.type == "cpu" else None
+    far = None if twin is None else next(iter(twin.far.values()), None)
+    if far is not None:  # a saver's copy need not go through the home card
+        source = storage_api.storage_of(far)
+    if target.device.type == "cpu" and _copy_from_host(ledger, target, source):
+        return target
+    with access.reading(ledger, source), access.writing(ledger, target):
+        if far is None:
+            return original(target, *args, **kwargs)
+        with operator_api.unobserved():
+            return original(target, source)  # it blocks, since the script cannot wait for that card's copy
 
 
 def _copy_from_host(ledger: Ledger, target: UntypedStorage, source: UntypedStorage) -> bool:

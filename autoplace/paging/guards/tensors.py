@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +29,16 @@ def install(patches: Patches) -> None:
     for name in _NUMBERS:
         patches.guard(Tensor, name, _read)
     patches.guard(Tensor, "__repr__", _print)
+    patches.guard(Tensor, "__new__", _construct)
     for owner, name in (*storage_api.EXPORTERS, (torch, "to_dlpack"), (torch.utils.dlpack, "to_dlpack")):
         patches.guard(owner, name, _export)
     patches.replace(Tensor, _CUDA_ARRAY, property(guarded(vars(Tensor)[_CUDA_ARRAY].fget, _export_to_cuda)))
+
+
+def _construct(ledger: Ledger, original: Original, kind: type, *args: Any, **kwargs: Any) -> Any:
+    """`MyTensor(data)`. A mode would give the new tensor a Python object of the wrong class first."""
+    with dispatch_stack.without(MODE) if kind is not Tensor else contextlib.nullcontext():
+        return original(kind, *args, **kwargs)
 
 
 def _address(ledger: Ledger, original: Original, tensor: Tensor) -> Any:

@@ -29,6 +29,8 @@ def install(patches: Patches, home: torch.device) -> None:
 
 def _wait_for_device(home: torch.device, ledger: Ledger, original: Original, *args: Any, **kwargs: Any) -> Any:
     _join(home, ledger, None)
+    for card in list(ledger.lender.borrowed.values()) if ledger.lender is not None else ():
+        original(card.device)
     return original(*args, **kwargs)
 
 

@@ -60,7 +60,7 @@ def seconds_of(deal: Sequence[int], work: Work, offers: Sequence[Offer]) -> floa
     for block, card in zip(work.blocks, deal, strict=True):
         loads[card] += block.nbytes
     copies = [trips * max(load - x.room, 0) / x.speeds.link for load, x in zip(loads, offers, strict=True)]
-    fullest = max(load / max(offer.room, load, 1) for load, offer in zip(loads, offers, strict=True))
+    fullest = max(load / (load + max(offer.room, 1)) for load, offer in zip(loads, offers, strict=True))
     seconds = max(compute, max(copies) if turns else sum(copies)) + _EXPOSED * sum(copies)
     return seconds * (1 + _UNEVENNESS * fullest * bool(cuts))
 

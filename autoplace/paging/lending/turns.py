@@ -33,9 +33,12 @@ from autoplace.paging.page import Page
 from autoplace.structure.components import suspension
 from autoplace.text.console import say
 from autoplace.text.lists import listed
+from autoplace.transfer.speeds import Speeds
 
 _WORTH_DEALING = 1 / 50  # of the card, as a model's weights, gradients and state
 _FOR_WEIGHTS = 0.75  # of a card's budget
+_ALIKE = 1.25  # measured speeds within this factor are taken to be equal
+_MEASURABLE = 1 << 30  # on a smaller device, the samples only show the time of a launch
 _PYTHON_SECONDS = 0.03  # for a block's step; a model that fits is dealt only if its blocks take longer
 
 
@@ -175,7 +178,9 @@ class Turns:
         outside = max(need + model.extra - sum(block.nbytes for block in work.blocks), 0)
         rooms = [_FOR_WEIGHTS * card.budget - taken.get(card.device.index, 0) for card in cards]
         rooms[0] -= outside
-        deal = dealing.best_deal(work, [dealing.Offer(x, card.rates) for x, card in zip(rooms, cards, strict=True)])
+        deal = dealing.best_deal(
+            work, [dealing.Offer(x, _rates(card, home)) for x, card in zip(rooms, cards, strict=True)]
+        )
         seated = [cards[position] for position in deal]
         if any(deal) or model.loads:
             self._seat(waiting, seated)
@@ -214,7 +219,7 @@ class Turns:
                     self._say_once(f"{device} is left alone, because {objection}.")
                 elif not (self._lender and device.index in self._lender.given_back):
                     found.append(self._ledger.cards[device.index])
-        return sorted(found, key=lambda card: -card.rates.flops)
+        return sorted(found, key=lambda card: -_rates(card, home).flops)
 
     def _seat(self, waiting: _Waiting, seated: list[Card]) -> None:
         ledger, model = self._ledger, waiting.model
@@ -240,3 +245,10 @@ class Turns:
         for card in cards[1:]:
             if card not in seated and waiting.is_short:
                 self._say_once(f"{card.device} is left out of {name}, because it would not make it faster.")
+
+
+def _rates(card: Card, home: Card) -> Speeds:
+    if card.capacity.nbytes < _MEASURABLE:
+        return home.rates
+    pairs = zip(card.rates, home.rates, strict=True)
+    return Speeds(*(ours if 1 / _ALIKE < theirs / ours < _ALIKE else theirs for theirs, ours in pairs))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autoplace import transfer
+from autoplace._torch import tensor_api
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 
@@ -14,7 +15,10 @@ from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 def ask_the_source(cached: CachedCopy, source: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run on the source what was meant for its copy, and make the copy follow. `args` come after the tensor."""
     args = tuple(transfer.send(value, source.device) if isinstance(value, Tensor) else value for value in args)
+    was_unwritten = tensor_api.version(source) == cached.source_version
     result = function(source, *args, **kwargs)
+    if was_unwritten:  # a source that is a copy itself gets a new version with its new history
+        cached.source_version = tensor_api.version(source)
     copy = cached.copy
     if source.requires_grad and not copy.requires_grad:
         cached.written_unseen = cached.was_written()

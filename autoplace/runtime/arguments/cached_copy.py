@@ -10,7 +10,7 @@ from autoplace._torch import tensor_api
 
 class CachedCopy:
     __slots__ = (
-        *("_version", "copy", "copy_version", "hooks", "lent", "may_lack_history", "memory", "node"),
+        *("_version", "copy", "copy_version", "hooks", "is_in_a_graph", "lent", "may_lack_history", "memory", "node"),
         *("source", "source_memory", "source_version", "written_unseen"),
     )
 
@@ -18,7 +18,7 @@ class CachedCopy:
         self.source, self.copy, self.node = weakref.ref(source, forget), copy, copy.grad_fn
         self._version = tensor_api.version_reader(source, copy)
         self.source_version, self.copy_version = self._version(source), self._version(copy)
-        self.written_unseen = self.may_lack_history = False
+        self.written_unseen = self.may_lack_history = self.is_in_a_graph = False
         self.lent = 0  # to so many running modules, which may have written to it
         self.memory: object = None
         self.source_memory: object = None

@@ -1,21 +1,24 @@
 """Copies each tensor once per call, and carries writes back."""
 
 import contextlib
+import weakref
 
 import torch
 
 from autoplace import transfer
 from autoplace._torch import checkpoint_api, tensor_api
-from autoplace.diagnostics import frames, trace
+from autoplace.diagnostics import trace
+from autoplace.errors import PlacementError
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
+from autoplace.runtime.arguments.whereabouts import SavedCopy, can_be_linked
 from autoplace.runtime.checkpointing.regions import OpenRegions
 from autoplace.runtime.diagnostics import tracing
 from autoplace.runtime.diagnostics.tracing import Reason
 
 _WRITTEN_AFTER_SAVING = (
-    "A tensor is written through .data after it was copied to another device. Backward reads the copy's earlier "
-    "values, so gradients may differ from one device. Write to a clone, or without .data."
+    "A tensor is written through .data after a checkpointed region copied it to another device. Backward reads the "
+    "copy's earlier values, so gradients may differ from one device. Write to a clone, or without .data."
 )
 _HOOKED_AFTER_WRITING = (
     "A module on another device wrote to a view of this tensor. A hook or retain_grad here misses that module's share "
@@ -32,10 +35,12 @@ class CopyCache:
         self._by_memory: dict[object, set[_Key]] = {}  # that of each source and each copy
         self.unversioned: set[torch.device] = set()  # the devices of sources that have no version counter
         self.bypassed: set[object] = set()  # memory that has been reached through `.data`
-        self._in_a_graph: set[object] = set()  # memory whose copy autograd may have saved
+        # For the memory of a source, each copy that autograd may have saved. None for one that cannot be updated.
+        self._in_a_graph: dict[object, list[SavedCopy | None]] = {}
         self._written_through_view: set[object] = set()
         self.requests = 0
-        self.reached_host = self._warned = False
+        self.reached_host = False
+        self.returned: list[weakref.ref[torch.Tensor]] = []  # copies for the caller, whose sources have no history
 
     def fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
         self.requests += 1
@@ -52,8 +57,11 @@ class CopyCache:
             is_counted = checkpoint_api.may_be_selective()
             with checkpoint_api.unseen_by_selective_checkpoints() if is_counted else _NOTHING:
                 cached = self._copy(source, device, reason, follows)
-        if reason.state and (torch.is_grad_enabled() or self._regions.open):
-            self._in_a_graph.add(cached.source_memory)
+        if reason.state and (torch.is_grad_enabled() or self._regions.open) and not cached.is_in_a_graph:
+            cached.is_in_a_graph = True
+            can_update = not self._regions.open and can_be_linked(source, cached.copy)
+            saved = SavedCopy(source, cached.copy) if can_update else None
+            self._in_a_graph.setdefault(cached.source_memory, []).append(saved)
         if handed_over and type(source) in tensor_api.PLAIN and source.__dict__:
             cached.copy.__dict__ = source.__dict__  # the same attributes, whichever of the two is given one
         for region in self._regions.open:
@@ -100,14 +108,13 @@ class CopyCache:
 
     def note_hook(self, tensor: torch.Tensor) -> None:
         if tensor_api.memory_of(tensor) in self._written_through_view:
-            frames.warn(_HOOKED_AFTER_WRITING)
+            raise PlacementError(_HOOKED_AFTER_WRITING)
 
     def note_write(self, tensor: torch.Tensor, unseen: bool = False) -> None:
         """Account for a write that a version counter may not show."""
         memory = tensor_api.memory_of(tensor)
-        if memory in self.bypassed and memory in self._in_a_graph and not self._warned:
-            self._warned = True
-            frames.warn(_WRITTEN_AFTER_SAVING)
+        if memory in self.bypassed and memory in self._in_a_graph:
+            self._update_saved_copies(memory)
         for key in list(self._by_memory.get(memory, ())):
             cached = self._copies.get(key)
             source = None if cached is None else cached.source()
@@ -117,6 +124,13 @@ class CopyCache:
             self._by_memory[memory].discard(key)
             if source is not None and tensor_api.memory_of(source) == memory:
                 self._copies.pop(key, None)
+
+    def _update_saved_copies(self, memory: object) -> None:
+        """On one device, backward would read the new values of a tensor that was written through `.data`."""
+        for saved in self._in_a_graph[memory]:
+            if saved is None:
+                raise PlacementError(_WRITTEN_AFTER_SAVING)
+            saved.refresh()
 
     def write_back(self, source: torch.Tensor, cached: CachedCopy, reason: Reason) -> None:
         # A write that autograd did not see in the copy must stay unseen in the source, which a graph may have saved.

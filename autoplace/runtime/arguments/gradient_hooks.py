@@ -11,19 +11,19 @@ from torch import Tensor
 
 from autoplace import transfer
 from autoplace._torch import tensor_api
+from autoplace.runtime.arguments import whole_gradients
+from autoplace.runtime.arguments.whole_gradients import IS_COPY
 
 Hook = Callable[[Tensor], Tensor | None]
-_IS_COPY = "autoplace copy"
 
 
 def relay_hooks(copy: Tensor) -> Sized:
     """Returns the hooks that the copy will get."""
     if copy.grad_fn is None or not tensor_api.has_memory(copy):
         return ()
-    node: Any = copy.grad_fn
-    node.metadata[_IS_COPY] = True
-    while node is not None and _IS_COPY in node.metadata:  # its source may be a copy too
-        node, index = next((edge for edge in reversed(node.next_functions) if edge[0] is not None), (None, 0))
+    copy.grad_fn.metadata[IS_COPY] = True  # type: ignore[index]
+    whole_gradients.install()
+    node, index = whole_gradients.origin_of(copy.grad_fn)
     if node is None:  # a view that was made without gradients
         return ()
     leaf = getattr(node, "variable", None)
@@ -34,7 +34,7 @@ def relay_hooks(copy: Tensor) -> Sized:
 
 
 def _is_unwritten(copy: Tensor) -> bool:
-    return copy.grad_fn is None or _IS_COPY in copy.grad_fn.metadata  # type: ignore[operator]
+    return copy.grad_fn is None or IS_COPY in copy.grad_fn.metadata  # type: ignore[operator]
 
 
 class _Hooks(collections.OrderedDict[int, Hook]):

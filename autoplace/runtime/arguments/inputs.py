@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import sys
+import weakref
 from typing import Any
 
 import torch
 
 from autoplace._torch import module_api, tensor_api
-from autoplace.diagnostics import frames
+from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU
-from autoplace.runtime.arguments import aliases
+from autoplace.runtime.arguments import aliases, links
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.moving import TUPLE, Mover, is_host_metadata, is_host_scalar
 from autoplace.runtime.call_state import Call
@@ -68,11 +69,14 @@ class Inputs(Mover):
         if not is_intact:
             written = [entry for entry in self._tensors.values() if entry[1].was_written()]
             if _went_apart(list(self._tensors.values()), written):
-                _warn_of_parted_aliases(self.state)
+                raise _parted_aliases(self.state)
             for source, cached, reason in written:
                 self.call.copies.write_back(source, cached, reason)
         if self._mutable:
             self._update_containers(results)
+        if _may_be_kept(self.call):
+            for source, cached, _ in self._tensors.values():
+                links.add(source, cached.copy, self.state.label)
 
     def _update_containers(self, results: Results | None) -> None:
         originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}
@@ -89,7 +93,7 @@ class Inputs(Mover):
                     changed[key] = results.move(item, str(key))
             present = containers.items_of(original, kind)  # a callback may have changed it too
             if kind is Kind.LIST and len(present) != len(before):
-                _warn_of_parted_aliases(self.state)
+                raise _parted_aliases(self.state)
             kept = {key: item for key, item in present.items() if key in after or key not in before}
             items = kept | changed
             if kind is Kind.MAPPING:  # the module may have reordered it, as a cache does with `move_to_end`
@@ -190,7 +194,12 @@ class Results(Mover):
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         if tensor.is_cpu and not self._from_host:
             return tensor
-        return self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
+        copy = self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
+        if _may_be_kept(self.call):
+            links.add(tensor, copy, self.state.label)
+            if tensor_api.view_base(tensor).grad_fn is None:
+                self.call.copies.returned.append(weakref.ref(copy))
+        return copy
 
     def _looks_into(self, value: object) -> bool:
         """An object that the caller passed in is state, such as a cache, and keeps its identity."""
@@ -199,15 +208,19 @@ class Results(Mover):
         return id(value) not in self._given
 
 
+def _may_be_kept(call: Call) -> bool:
+    """A checkpointed region keeps its copies for itself, and needs them as they were."""
+    return not (call.regions.open or call.regions.replaying or call.is_traced)
+
+
 def _attributes_of(model: Any) -> set[int]:
     """The ids of every module's weights and other attributes."""
     return {id(value) for x in model.modules() for value in (*vars(x).values(), *module_api.own_weights(x))}
 
 
-def _warn_of_parted_aliases(state: ModuleState) -> None:
-    if state.options.first_time(f"aliases in {state.path}"):
-        frames.warn(
-            f"{state.label} got a copy of an argument, and it, the original or another view was written during the "
-            "call. The two did not see each other's writes, so results may differ from one device. Name the argument "
-            "in skip_keys, or put the module on the argument's device."
-        )
+def _parted_aliases(state: ModuleState) -> PlacementError:
+    return PlacementError(
+        f"{state.label} got a copy of an argument, and it, the original or another view was written during the "
+        "call. The two did not see each other's writes, so results may differ from one device. Name the argument "
+        "in skip_keys, or put the module on the argument's device."
+    )

@@ -18,6 +18,7 @@ from torch import nn
 from autoplace._torch import autograd_api, checkpoint_api, dispatch_api
 from autoplace.hardware.devices import CPU, DeviceSwitch, is_accelerator
 from autoplace.interop import hub_kernels
+from autoplace.runtime.arguments import links
 from autoplace.runtime.arguments.inputs import Inputs, Results
 from autoplace.runtime.arguments.moving import all_at
 from autoplace.runtime.call_state import OUTSIDE, Call, Scope, thread
@@ -39,12 +40,13 @@ def run_outermost(
 ) -> Any:
     """Run a call that no attached module made, and send its result where the `outputs` option says."""
     recompute.require_support()
+    links.update_all()
     outer, modes = thread.call, dispatch_api.mode_count()
     if outer is not None and checkpoint_api.region_mark() != outer.regions.mark:
         recompute.follow_regions(outer, MODE)
     call = Call(OUTSIDE, outer.regions.replaying if outer else None)
     caller = caller_device(state, method, args, kwargs)
-    if caller is not None and is_accelerator(caller) and state.scan.devices == {CPU}:
+    if caller is not None and is_accelerator(caller) and state.scan.devices == {CPU} and not state.scan.fetches:
         messages.warn_of_model_on_host(state, caller)
     if CPU in state.scan.devices and hub_kernels.may_be_in_use():
         hub_kernels.guard(module)
@@ -66,7 +68,6 @@ def run_outermost(
         for order in state.scan.block_orders if state.scan.fetched_to is None else ():
             call.streaming.begin(order, f"{state.path}.{method}")
         result = run(call, state, module, method, function, args, kwargs, destination)
-        return result
     except Exception as error:
         messages.explain(error, state)
         raise
@@ -77,6 +78,11 @@ def run_outermost(
         except BaseException:  # Ctrl-C can come as any function begins
             _finish(call, modes, None)
             raise
+    links.update_all()
+    for copy in [reference() for reference in call.copies.returned]:
+        if copy is not None:
+            links.hand_over(copy)
+    return result
 
 
 def _may_recompute_early(state: ModuleState) -> bool:
@@ -254,7 +260,7 @@ class _ModuleCall:
                 result = self._inputs.with_originals(result)
         if results is not None:
             result = results.move(result, "output")
-            if self._repairs and self._state.scan.holds_user_code and outer.state is None:
+            if self._repairs and outer.state is None:
                 result = results.with_kept_objects(result)
         if (
             self._repairs

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from autoplace._torch import module_api
+from autoplace.hardware.devices import CPU
 from autoplace.interop.hooks import execution_device
 from autoplace.interop.libraries import declared_skip_keys, is_library_class
 from autoplace.interop.quantised import adapters_of, hides_weight
+from autoplace.runtime.modules.fetching import may_fetch_its_weights
 from autoplace.runtime.modules.scan import ModuleScan, compute_devices
 from autoplace.runtime.modules.state import ModuleState, state_of
 from autoplace.runtime.options import Options
@@ -117,6 +119,10 @@ def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
     scan.weight_values = own_values + below
     is_repaired = scanned.options.repair != "never" and not scan.unwatchable
     scan.home = _one_object(choose_home(own, scan.devices, is_repaired and may_travel(own_values, below)))
+    is_free = is_repaired and scanned.options.device_map is None and scan.fetched_to is None
+    scan.fetches = is_free and (any(child.fetches for child in children) or may_fetch_its_weights(module))
+    if scan.fetches and scan.home == CPU:
+        scan.home = None
     if scan.home is None or scan.fetched_to or scanned.options.hooks != "all":
         return
     for index, store in enumerate(module_api.stores(module)):

@@ -51,7 +51,7 @@ class Trust:
 
     def note_clean_run(self, module: nn.Module) -> None:
         # torch.jit.trace runs twice, and compares the source lines.
-        if self.is_settled or len(self._scan.devices) > 1 or module_api.jit_trace():
+        if self.is_settled or len(self._scan.devices) > 1 or self._scan.fetches or module_api.jit_trace():
             return
         if not self.needed_repair and self._options.repair == "auto":
             if not self.is_library and self._may_be_closed:

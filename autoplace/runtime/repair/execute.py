@@ -58,6 +58,8 @@ class Repair:
         result = self._invoke() if rule.mixes else self._invoke_together(written)
         for tensor in written if call.copies.unversioned or call.copies.bypassed else ():
             call.copies.note_write(tensor)
+        if self.moved and rule.name in ("numpy", "__array__") and result.base is not None:
+            result.flags.writeable = False  # it shows a copy, so a write would not reach the tensor
         for tensor in statistics:
             call.copies.note_write(tensor, unseen=True)
             self._tell_streaming(tensor, None)
