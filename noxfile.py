@@ -2,9 +2,9 @@
 
 import os
 import re
+import runpy
 import shutil
 import tempfile
-import tomllib
 from pathlib import Path
 
 import nox
@@ -108,9 +108,8 @@ def eight_bit(session):
 
 @nox.session
 def oldest_torch(session):
-    """Run the tests on the oldest torch that pyproject.toml allows. This may download a CUDA build."""
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    (oldest,) = [each.replace(">=", "==") for each in requirements if each.startswith("torch>=")]
+    """Run the tests on the oldest torch that autoplace accepts. This may download a CUDA build."""
+    oldest = "torch==" + runpy.run_path(str(ROOT / "autoplace/_torch/__init__.py"))["OLDEST"]
     session.install("--constraint", pins_without_torch(session), oldest, "--editable", ".[test]")
     session.run("pytest", *(session.posargs or PARALLEL))
 

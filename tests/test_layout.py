@@ -35,7 +35,8 @@ def test_the_layers_keep_apart():
     assert not edges & set(itertools.permutations(["planning", "runtime", "paging"], 2))
     assert not edges & set(itertools.permutations(["planning", "streaming", "paging"], 2))
     assert not edges & {("interop", "runtime"), ("structure", "interop"), ("streaming", "runtime")}
-    assert {source for source, target in edges if target == "auto"} <= {"auto", "cli"}
+    assert {source for source, target in edges if target == "auto"} <= {"auto", "cli", "_api"}
+    assert {target for source, target in edges if source == "launch"} <= {"launch", "text"}
     assert {source for source, target in edges if target == "testing"} == {"testing"}
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from autoplace._torch import NEWEST, OLDEST
 from autoplace.errors import PlacementError
 
-OLDEST, NEWEST = "2.10", "2.16"
 _PROVING = "autoplace-proof"
 
 
@@ -53,12 +53,20 @@ class Feature:
             warnings.warn(str(error), stacklevel=2)
         return self.proven
 
-    def require(self) -> None:
+    def require(self, on_this_thread: bool = False) -> None:
+        """A new thread has none of the caller's modes, hooks, autocast or gradient state.
+
+        But while torch is being imported, its imports would wait for this thread.
+        """
         if self.proven:
             return
-        # A new thread has none of the caller's modes, hooks, autocast or gradient state.
-        with ThreadPoolExecutor(1, _PROVING) as pool:
-            outcome = pool.submit(self._proof)
-        if outcome.exception() is not None or not outcome.result():
-            raise unsupported(self.name, self._otherwise) from outcome.exception()
-        self.proven = True
+        try:
+            if on_this_thread:
+                self.proven = self._proof()
+            else:
+                with ThreadPoolExecutor(1, _PROVING) as pool:
+                    self.proven = pool.submit(self._proof).result()
+        except Exception as error:
+            raise unsupported(self.name, self._otherwise) from error
+        if not self.proven:
+            raise unsupported(self.name, self._otherwise)

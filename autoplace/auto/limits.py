@@ -5,10 +5,9 @@ import torch
 from autoplace.errors import PlacementError
 from autoplace.hardware.amounts import FEWEST_BYTES, read_amounts
 from autoplace.hardware.devices import accelerators, existing_device, local_device, rank_variable
+from autoplace.launch.settings import missing_unit
 
 Limits = dict[int | None, int]  # by an accelerator's index, and None stands for the host
-
-_MOST_MEBIBYTES = 200_000  # a smaller number without a unit was surely copied from nvidia-smi
 
 
 def read(memory: object) -> Limits:
@@ -16,10 +15,8 @@ def read(memory: object) -> Limits:
     if memory is None:
         return {}
     amounts = read_amounts(memory, accelerators)
-    for entry in memory.split(",") if isinstance(memory, str) else ():
-        amount = entry.rpartition("=")[2].strip()
-        if amount.isdecimal() and 0 < int(amount) < _MOST_MEBIBYTES:
-            raise PlacementError(f"{amount} has no unit. Write {amount}MiB.")
+    if isinstance(memory, str) and (complaint := missing_unit(memory)):
+        raise PlacementError(complaint)
     for device, nbytes in amounts.items():
         existing_device(device)
         if not nbytes:

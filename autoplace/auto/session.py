@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType, TracebackType
 from typing import Any
 
-from autoplace._torch import support
+from autoplace._torch import proofs, support
 from autoplace.auto import limits, mismatch
 from autoplace.errors import DoesNotFitError, PlacementError
 from autoplace.paging.pager import Pager
@@ -86,6 +86,7 @@ def enable(memory: object = None, speeds: Mapping[str, float] | None = None, rep
         raise PlacementError(f"repair={repair!r} is unknown. Give True or False.")
     if repair:
         everywhere.check_can_start()
+        proofs.REPAIR.require()  # here, and not on each thread that joins
     with _lock:
         session = start(amounts, {} if given is None else given._asdict(), repair)
         session._was_on.append(session._is_asked_for)

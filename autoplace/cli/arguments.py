@@ -9,6 +9,7 @@ import torch
 from autoplace.cli.check import version
 from autoplace.errors import PlacementError
 from autoplace.hardware.amounts import read_amounts
+from autoplace.launch.settings import read_speeds
 from autoplace.planning.budgets import own_devices
 from autoplace.planning.settings import FOUR_BITS, OPTIMIZERS
 
@@ -73,7 +74,12 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--cpu", action="append", default=[], metavar="NAME", help="compute this component on the CPU; repeatable")
     add("--stream", action="store_true", help="let frozen blocks wait on the host, as few as will do")
-    add("--speeds", type=_speeds, metavar="GB,TFLOPS", help="of the link and the device, as 24,150 (default: measured)")
+    add(
+        "--speeds",
+        type=read_speeds,
+        metavar="GB,TFLOPS",
+        help="of the link and the device, as 24,150 (default: measured)",
+    )
     add(
         "--disk-speed",
         type=_disk_speed,
@@ -120,12 +126,6 @@ def _memory(text: str) -> dict[torch.device, int]:
         return read_amounts(text, own_devices)
     except PlacementError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _speeds(text: str) -> dict[str, float]:
-    if not (match := re.fullmatch(r"(\d+\.?\d*), *(\d+\.?\d*)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not the link's GB/s and the device's TFLOPS, such as 24,150")
-    return {"link": float(match[1]) * 1e9, "flops": float(match[2]) * 1e12}
 
 
 def _disk_speed(text: str) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autoplace._torch import proofs
-from autoplace.cli import check_paging, check_training
+from autoplace.cli import check_lending, check_paging, check_training
 from autoplace.errors import PlacementError
 from autoplace.hardware import links
 from autoplace.hardware.amounts import free_and_total
@@ -64,6 +64,7 @@ def _checks(devices: list[torch.device]) -> Iterator[Check]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # it would round to 10 bits
             yield from check_training.checks(devices)
             yield from check_paging.checks(devices)
+            yield from check_lending.checks(devices)
 
 
 def _passes(name: str, check: Callable[[], str | None]) -> bool:

@@ -29,12 +29,9 @@ def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]
         if not hasattr(torch.get_device_module(device.type), "Stream"):
             continue
         yield f"pages of {device} that are out", functools.partial(_describe_mirror, device)
-        yield f"paged convolutions on {device}, trained and saved", functools.partial(_equals_plain, _train, [device])
+        yield f"paged convolutions on {device}, trained and saved", functools.partial(_equals_plain, _train, device)
         if device.type in ("cuda", "xpu") and importlib.util.find_spec("triton"):
-            yield f"a Triton kernel on paged weights of {device}", functools.partial(_equals_plain, _launch, [device])
-    if len(devices) > 1:
-        name = f"paged convolutions split over {devices[0]} and {devices[1]}"
-        yield name, functools.partial(_equals_plain, _train, devices[:2])
+            yield f"a Triton kernel on paged weights of {device}", functools.partial(_equals_plain, _launch, device)
 
 
 def _describe_mirror(device: torch.device) -> str:
@@ -73,16 +70,15 @@ def _launch(device: torch.device) -> list[Tensor]:
     return [weight.cpu() for weight in weights]
 
 
-def _equals_plain(work: Work, devices: list[torch.device]) -> str:
-    first = devices[0]
-    torch.accelerator.reset_peak_memory_stats(first.index)
-    want = work(first)
+def _equals_plain(work: Work, device: torch.device) -> str:
+    torch.accelerator.reset_peak_memory_stats(device.index)
+    want = work(device)
     gc.collect()
     torch.accelerator.empty_cache()
-    peak = torch.accelerator.max_memory_allocated(first.index) - torch.accelerator.memory_allocated(first.index)
-    limits = {device: torch.accelerator.memory_reserved(device.index) + int(_SHARE * peak) for device in devices}
+    peak = torch.accelerator.max_memory_allocated(device.index) - torch.accelerator.memory_allocated(device.index)
+    limits = {device: torch.accelerator.memory_reserved(device.index) + int(_SHARE * peak)}
     with contextlib.redirect_stderr(io.StringIO()), enable(limits) as session:
-        got, moved = work(first), _downloaded(session)
+        got, moved = work(device), _downloaded(session)
         gc.collect()
     if not moved:
         raise PlacementError("nothing was paged, so nothing was checked.")

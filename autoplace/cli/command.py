@@ -111,6 +111,8 @@ def _write(plan: Plan, options: argparse.Namespace) -> None:
 def _report(error: Exception, options: argparse.Namespace) -> Exit:
     code = next((code for kind, code in _CODES if isinstance(error, kind)), Exit.UNEXPECTED)
     message = str(error)
+    if code is Exit.DOES_NOT_FIT:
+        message += "\nOr use `autoplace run`, which needs no plan, and pages gradients, state and activations too."
     if code is Exit.UNEXPECTED:
         message = f"{type(error).__name__}: {error}\nRun it again with --debug to see where."
     if options.debug:

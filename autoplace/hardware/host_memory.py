@@ -85,6 +85,7 @@ def _mappings() -> list[tuple[range, str]]:
     import psutil
 
     found = []
+    listed: list[Any]
     try:
         listed = getattr(psutil.Process(), "memory_maps", lambda grouped: [])(grouped=False)
     except (psutil.Error, OSError):

@@ -128,7 +128,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         if has_helped:
             yield
     yield from _evict_more(operation, cards, asked)
-    for loosen in (ledger.find_pages, lambda: ledger.look_closer(cards), ledger.holds.finish_collectives):
+    for loosen in (ledger.find_pages, ledger.holds.finish_collectives, lambda: ledger.look_closer(cards, True)):
         with ledger.lock:
             has_helped = loosen()
         if has_helped:

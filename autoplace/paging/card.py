@@ -25,6 +25,7 @@ from autoplace.paging.page import HERE, OUT, Page
 from autoplace.paging.readings import Reading
 from autoplace.paging.schedule.costs import rates_of
 from autoplace.paging.schedule.schedule import Schedule
+from autoplace.paging.stalls import Stalls
 from autoplace.text.progress import Progress
 from autoplace.transfer.speeds import Speeds
 
@@ -59,6 +60,8 @@ class Card:
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
         self.evictions = 0
+        self.bytes_read = self.scripts_own = 0  # from files, and what the script itself has sent here
+        self.stalls: Stalls | None = None  # while a step is measured
         self.stretches = segments.Stretches(device)
         self.next_prefetch = 0  # a position of the schedule
         self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
@@ -108,7 +111,7 @@ class Card:
         position, expected = schedule.recording.end, schedule.cursor.position
         positions = position, 0 if expected is None else position - expected, self.latest_use_of_evicted
         seconds = schedule.now + self.copier.waited_for_files
-        return Reading(*sizes, *traffic, *positions, seconds, schedule.computing)
+        return Reading(*sizes, *traffic, *positions, seconds, schedule.computing, self.bytes_read, self.scripts_own)
 
     def measure(self) -> None:
         self.budget = int(self._share * self.capacity.nbytes)
@@ -313,6 +316,7 @@ class Card:
 
     def _after_reading(self, page: Page, storage: torch.UntypedStorage, copy: FileCopy) -> None:
         """Read on ahead. A page that is needed again and again also stays in RAM, if there is room."""
+        self.bytes_read += page.nbytes
         upcoming = (each.copy for each in self.schedule.upcoming() or self._following(page))
         self.copier.reader.read_ahead(x for x in upcoming if isinstance(x, FileCopy) and x.cached is None)
         if not copy.reads:

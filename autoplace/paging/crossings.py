@@ -33,6 +33,8 @@ def upload(ledger: Ledger, operator: Operator, source: Tensor, args: Sequence[An
         ledger.check_link(source.device, kwargs.get("device") or args[0].device)
     if is_plain and source.is_cpu:
         current_move.advance(source.nbytes)
+        if ledger.is_busy and (card := ledger.card(kwargs.get("device") or args[0].device)) is not None:
+            card.scripts_own += source.nbytes
         if _keeps_its_bytes(operator, source, kwargs) and (result := _wait_on_host(ledger, source, kwargs)) is not None:
             return result
     result = attempts.run(ledger, operator, operator.op, args, kwargs)

@@ -37,7 +37,7 @@ class Host:
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
-        self.used = self.pinned = 0
+        self.used = self.pinned = self.peak = 0
         self._total = self._available = 0  # the second is what was free at the last reading, with what we used then
         self._read_at = self._released_at = -math.inf
         self._refused = (math.inf, 0)  # a slab's size, and how much was pinned when it was refused
@@ -70,9 +70,13 @@ class Host:
             return None
         slab = pinned.slab(nbytes) if self.has_room(nbytes) else None
         if slab is not None:
-            self.used += nbytes
+            self.take(nbytes)
             self.pinned += nbytes
         return slab
+
+    def take(self, nbytes: int) -> None:
+        self.used += nbytes
+        self.peak = max(self.peak, self.used)
 
     def unpin(self, nbytes: int) -> None:
         self.used -= nbytes
@@ -151,7 +155,7 @@ class HostPool:
             row = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         except RuntimeError as error:
             raise HostIsFull from error
-        self.host.used += nbytes
+        self.host.take(nbytes)
         return HostCopy(self, row, None)
 
     def has_room_to_spare(self, nbytes: int) -> bool:

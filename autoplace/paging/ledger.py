@@ -29,7 +29,7 @@ from autoplace.paging.files.parking import Mappings
 from autoplace.paging.files.resting import Resting
 from autoplace.paging.holds import Holds
 from autoplace.paging.host import Host
-from autoplace.paging.lending.twins import Twins
+from autoplace.paging.lending.twins import TwinTable
 from autoplace.paging.operators import Operator
 from autoplace.paging.origins import Origins
 from autoplace.paging.page import FROZEN, OUT, Page
@@ -73,7 +73,8 @@ class Ledger:
         self.resting, self.mappings = Resting(self.pages), Mappings()
         self.training, self.listener = Training(), Listener()
         self.on_each_thread: Callable[[], None] = lambda: None
-        self.twins = Twins()
+        self.deferred_limits: Callable[[], Mapping[int | None, int]] | None = None  # until a device is used
+        self.twins = TwinTable()
         self.lender: Lending | None = None  # once another card has been borrowed
         self.limits, self._speeds = dict(limits), dict(speeds)
         self.names_several = len(self.limits.keys() - {None}) > 1  # cards
@@ -110,6 +111,9 @@ class Ledger:
             return None
         index = backend.current_device() if device.index is None else device.index
         with self.lock:
+            if self.deferred_limits is not None:
+                self.configure({**self.deferred_limits(), **self.limits}, {})
+                self.deferred_limits = None
             card = self.cards.get(index)
             if card is None and index < backend.device_count() and has_own_memory(device.type, index):
                 card = Card(
@@ -170,12 +174,12 @@ class Ledger:
             self.is_busy = True
             self.find_pages()
 
-    def look_closer(self, cards: Iterable[Card]) -> bool:
+    def look_closer(self, cards: Iterable[Card], is_last_resort: bool = False) -> bool:
         """For cards that are full of what is in no page: small tensors, or ones from before `gc.freeze()`.
 
         False if no new page was found.
         """
-        cluttered, has_found = [card for card in cards if card.is_cluttered()], False
+        cluttered, has_found = [card for card in cards if is_last_resort or card.is_cluttered()], False
         while cluttered:
             if not any([card.follow_smaller() for card in cluttered]):  # noqa: C419 - each card must be asked
                 if not gc.get_freeze_count():
@@ -343,11 +347,12 @@ class Ledger:
 
     def note_missed_deaths(self) -> None:
         """Ctrl-C has cut short one of the calls that note a storage's death. Its memory has not been freed yet."""
-        records = [(self.pages, self._on_death), (self.twins.by_key, self.twins.on_death)]
-        records += [(card.nursery.members, card.nursery.on_death) for card in list(self.cards.values())]  # type: ignore[misc]
+        records: list[tuple[dict[int, Any], Any]] = [(self.pages, self._on_death)]
+        records += [(self.twins.by_key, self.twins.on_death)]
+        records += [(card.nursery.members, card.nursery.on_death) for card in list(self.cards.values())]
         for members, on_death in records:
-            for member in [each for each in list(members.values()) if each() is None]:  # type: ignore[attr-defined]
-                on_death(member)  # type: ignore[operator]
+            for member in [each for each in list(members.values()) if each() is None]:
+                on_death(member)
 
     def settle(self) -> None:
         """Bring the cards' sums up to date."""

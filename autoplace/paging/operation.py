@@ -56,7 +56,11 @@ class Operation:
             self._visits = [self._visit(card) for card in self.cards]
         self._held = None
         for card, (_, _, seconds, expected) in zip(self.cards, self._visits, strict=True):
+            stalls, moved = card.stalls, card.schedule.copies_awaited
+            start = stalls and stalls.mark()
             self._prepare(card, seconds, expected, is_first_try)
+            if stalls is not None and card.schedule.copies_awaited != moved:
+                stalls.note_since(start)
 
     def release_operands(self) -> None:
         """The operator has what it needs. Compiled code frees its inputs early, unless they are held here."""

@@ -19,6 +19,8 @@ from autoplace.paging.lending.turns import Turns
 from autoplace.paging.mode import MODE
 from autoplace.paging.page import Page
 from autoplace.paging.readings import Listener, Reading
+from autoplace.paging.stalls import Stalls
+from autoplace.paging.training import Training
 
 __all__ = ["Pager", "Patches", "Reading", "may_stop_here"]
 
@@ -46,6 +48,10 @@ class Pager:
     def configure(self, limits: Mapping[int | None, int], speeds: Mapping[str, float]) -> None:
         """Replace the settings that are given."""
         self._ledger.configure(limits, speeds)
+
+    def defer_limits(self, read: Callable[[], Mapping[int | None, int]]) -> None:
+        """Add limits when a device is first used. Those that have been given by then come first."""
+        self._ledger.deferred_limits = read
 
     def listen(self, listener: Listener) -> None:
         self._ledger.listener = listener
@@ -95,15 +101,33 @@ class Pager:
         return self._ledger.ended_by
 
     @property
-    def graphs_built(self) -> int:
-        """Rises whenever a weight is used with gradients on."""
-        return self._ledger.training.graphs_built
+    def training(self) -> Training:
+        """It is for reading only."""
+        return self._ledger.training
+
+    @property
+    def peak_ram(self) -> int:
+        """The most that pages have taken of it."""
+        return self._ledger.host.peak
 
     def readings(self) -> dict[int, Reading]:
         """By index, for the devices that the program has used."""
         with self.lock:
             self._ledger.settle()
             return {index: card.reading() for index, card in self._ledger.cards.items()}
+
+    def time_stalls(self) -> None:
+        """From now until `take_stalls`."""
+        for card in self._ledger.cards.values():
+            card.stalls = Stalls(card.device)
+
+    def take_stalls(self) -> float | None:
+        """The seconds for which the device that waited longest for copies has done so. None if that is not known."""
+        found = []
+        for card in self._ledger.cards.values():
+            stalls, card.stalls = card.stalls, None
+            found.append(0.0 if stalls is None else stalls.seconds())
+        return None if None in found else max((each or 0.0 for each in found), default=None)
 
     def pages(self) -> list[Page]:
         """They are for reading only."""
@@ -112,6 +136,10 @@ class Pager:
     def page_of(self, tensor: Tensor) -> Page | None:
         """The page that has this dense tensor's bytes, on whichever card."""
         return self._ledger.pages.get(storage_api.key_of(self._ledger.twins.with_bytes(tensor)))
+
+    @property
+    def is_lending(self) -> bool:
+        return self._ledger.lender is not None and bool(self._ledger.lender.borrowed)
 
     @property
     def kept_at_home(self) -> list[str]:

@@ -22,6 +22,8 @@ class Reading(NamedTuple):
     latest_use_of_evicted: int = -1  # a position
     seconds: float = 0.0  # on the schedule's clock, which is an estimate, and the waits for files
     computing: float = 0.0  # the part of those that was compute
+    read: int = 0  # the bytes of its uploads that came from files
+    scripts_own: int = 0  # the bytes that the script itself has sent to it from the host
 
 
 class Listener:
@@ -31,6 +33,9 @@ class Listener:
 
     def on_first_eviction(self, reading: Reading) -> None:
         """A device has run out of room."""
+
+    def on_borrowing(self) -> None:
+        """Another card has begun to help."""
 
     def on_operator(self, reading: Reading) -> None:
         """An operator has been recorded. It is called only while `wants_operators` is set."""

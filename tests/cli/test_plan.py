@@ -103,7 +103,8 @@ def test_example_inputs_for_the_common_kinds(run, tmp_path, name):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4.5),
         ({"quant_method": "gptq", "bits": 4, "group_size": 32}, 5),
-        ({"quant_method": "fp8"}, 8 + 1 / 32),
+        ({"quant_method": "fbgemm_fp8"}, 8 + 1 / 32),
+        ({"quant_method": "mxfp4"}, 32),  # the loader finds no GPU for its kernels here
         ({"quant_method": "awq", "modules_to_not_convert": ["model.layers.*"]}, 32),
         ({"quant_method": "gptq", "bits": "many"}, 32),
     ],

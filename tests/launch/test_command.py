@@ -1,6 +1,7 @@
 """`autoplace run` beside `python`."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -59,7 +60,8 @@ def test_it_behaves_as_python(target, ending, workers, tmp_path, pytestconfig):
     ("words", "message"),
     [
         ([], "required: SCRIPT"),
-        (["absent.py"], "no file 'absent.py'"),
+        (["absent.py"], "no file 'absent.py', and no such command"),
+        (["--memory", "lots", __file__], "not an amount"),
         (["-m", "absent"], "no module 'absent'"),
         (["--memory", "24", __file__], "has no unit"),
         (["--memory", "0", __file__], "A limit of 0"),
@@ -110,3 +112,47 @@ def test_an_accelerator_script_as_two_paged_replicas(tmp_path, pytestconfig):
         places, trained = torch.load(tmp_path / f"{rank}.pt")
         assert places == [f"sim:{rank}"] and f"sim:{rank} is full" in errors
         same(trained, [weight for weight in model.parameters() if weight.requires_grad])
+
+
+SMALL_CARD = """
+import os, sys
+os.environ["OMP_NUM_THREADS"] = "1" if os.cpu_count() > 1 else "2"
+import html, torch
+from autoplace.testing import simulate
+
+simulate(1, "1GiB")
+tensors = [torch.full((4096,), 1.0, device=0) for _ in range(32)]
+is_limited = torch.sim.max_memory_allocated(0) <= 256 << 10
+print(sys.argv[1:], is_limited, torch.get_num_threads() == int(os.environ["OMP_NUM_THREADS"]), html.OWN)
+sys.exit(7)
+"""
+FRONT = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'train.py', *sys.argv[1:]]))"
+
+
+@pytest.mark.parametrize(
+    "way",
+    [["train.py"], ["front.py"], pytest.param(["start.sh"], marks=pytest.mark.skipif(os.name != "posix", reason="sh"))],
+)
+def test_any_command_pages_and_keeps_its_own_settings_and_modules(way, tmp_path, pytestconfig):
+    files = {"train.py": SMALL_CARD, "front.py": FRONT, "html.py": "OWN = True"}
+    for name, text in (files | {"start.sh": f'"{sys.executable}" train.py "$@"'}).items():
+        (tmp_path / name).write_text(text)
+    words = ["-m", "autoplace", "run", "--memory", "256KiB", "--report", "a run.html", *way, "a b", "$HOME"]
+    code, output, errors = python(*words, folder=tmp_path, root=pytestconfig.rootpath)
+    assert (code, output) == (7, "['a b', '$HOME'] True True True\n"), errors
+    assert "sim:0 is full" in errors and "No process" not in errors
+    assert "<svg" in (tmp_path / "a run.html").read_text("utf-8")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sh")
+def test_a_command_that_never_pages_is_told_and_keeps_its_signal(tmp_path, pytestconfig):
+    words = ["-m", "autoplace", "run", "sh", "-c", "kill -TERM $$"]
+    code, _, errors = python(*words, folder=tmp_path, root=pytestconfig.rootpath)
+    assert code == -signal.SIGTERM and "install autoplace into that one too" in errors
+
+
+def test_without_the_variable_torch_imports_nothing_of_the_package(tmp_path, pytestconfig):
+    source = (
+        "import sys, torch; print([name for name in sys.modules if 'autoplace' in name and 'editable' not in name])"
+    )
+    assert python("-c", source, folder=tmp_path, root=pytestconfig.rootpath)[1] == "['_autoplace_start']\n"

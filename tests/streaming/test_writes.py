@@ -175,7 +175,7 @@ def test_a_weight_stays_if_its_block_keeps_an_alias(gpu, alias_of):
     streamed, x = autoplace.attach(copy.deepcopy(resident), gpu, stream=True), torch.ones(4, device=gpu)
     resident.to(gpu)
     same([streamed(x) for _ in range(3)], [resident(x) for _ in range(3)])
-    assert streamed[0].weight.is_cpu and not streamed[0].bias.is_cpu
+    assert streamed[1].weight.is_cpu and not streamed[1].bias.is_cpu
 
 
 def test_a_weight_stays_if_the_script_holds_an_alias(gpu):

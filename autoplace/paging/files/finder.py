@@ -18,6 +18,9 @@ from autoplace._torch import storage_api
 from autoplace.hardware import host_memory
 from autoplace.paging.files.file_copy import Bytes, FileCopy, FilePart, OpenFile
 
+if sys.platform != "win32":
+    import resource
+
 _SOURCE = "_autoplace_source"  # an attribute of device storages
 _MOST_OPEN_FILES, _SHARE_OF_DESCRIPTORS = 256, 1 / 4
 _SAMPLE = 64  # bytes from the middle of a tensor, by which it is told from others of its size
@@ -136,8 +139,6 @@ def _most_open_files() -> float:
     """The script needs descriptors too, as for its DataLoader's workers."""
     if sys.platform == "win32":
         return _MOST_OPEN_FILES
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MOST_OPEN_FILES if limit < 0 else min(_MOST_OPEN_FILES, _SHARE_OF_DESCRIPTORS * limit)
 

@@ -25,7 +25,7 @@ class Reader:
         buffer = host.pin(nbytes)
         if buffer is None:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            host.used += nbytes
+            host.take(nbytes)
         self._buffer = buffer
         self.waited = 0.0  # seconds, for reads that had not ended when they were needed
         self._free = Extents()

@@ -29,11 +29,11 @@ _SMALL, _ALL_SMALL = 1 / 256, 1 / 32  # of the budget: a page that stays for goo
 _NOWHERE, _APART, _PLACES = 1 << 62, 1 << 37, 1 << 25  # addresses that no machine maps
 
 
-class Address(int):
+class OwnedAddress(int):
     owner: object
 
     def __eq__(self, other: object) -> bool:
-        return int.__eq__(self, other) if type(other) is not Address or other.owner is self.owner else False
+        return int.__eq__(self, other) if type(other) is not OwnedAddress or other.owner is self.owner else False
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -47,8 +47,8 @@ class Address(int):
         return int, (int(self),)
 
 
-def _owned(number: int, owner: object) -> Address:
-    found = Address(number)
+def _owned(number: int, owner: object) -> OwnedAddress:
+    found = OwnedAddress(number)
     found.owner = owner
     return found
 

@@ -13,9 +13,8 @@ from typing import NamedTuple
 from autoplace.transfer.speeds import Speeds
 
 _SHARES = 16  # the home card's share is tried in so many steps
-_FIXED_COST_OF_A_TURN = 1e-3  # seconds
+_FIXED_COST = 1e-3  # seconds of Python, for a turn and for paging a block
 _EXPOSED = 0.1  # of the copies from the host, is taken to delay the step although compute could hide them
-_UNEVENNESS = 1e-3  # of the time, for a card that is full; this only settles ties
 
 
 class Load(NamedTuple):
@@ -43,7 +42,13 @@ class Offer(NamedTuple):
 
 def best_deal(work: Work, offers: Sequence[Offer]) -> list[int]:
     """For each block, a position in `offers`. Later offers are the first to be left out."""
-    return min(_deals(work, offers), key=lambda deal: seconds_of(deal, work, offers))
+
+    def cost(deal: list[int]) -> tuple[float, float]:
+        """Of those that take as long, the one whose fullest card has most to spare."""
+        fullest = max(load - offer.room for load, offer in zip(_loads(deal, work, offers), offers, strict=True))
+        return float(f"{seconds_of(deal, work, offers):.9g}"), fullest
+
+    return min(_deals(work, offers), key=cost)
 
 
 def seconds_of(deal: Sequence[int], work: Work, offers: Sequence[Offer]) -> float:
@@ -52,17 +57,22 @@ def seconds_of(deal: Sequence[int], work: Work, offers: Sequence[Offer]) -> floa
     cuts = [(offers[a], offers[b]) for a, b in itertools.pairwise([0, *deal, 0]) if a != b]
     compute += trips * sum(work.crossing / a.speeds.link + work.crossing / b.speeds.link for a, b in cuts)
     turns = max(len(cuts) - len({0, *deal}), 0)
-    compute += trips * turns * _FIXED_COST_OF_A_TURN
+    compute += trips * turns * _FIXED_COST
     if work.recomputes:
         neighbours = zip(itertools.pairwise(deal), itertools.pairwise(forward), strict=True)
         compute -= sum(min(own, work.backward * later) for (a, b), (own, later) in neighbours if a != b)
+    missing = [max(load - x.room, 0) for load, x in zip(_loads(deal, work, offers), offers, strict=True)]
+    copies = [trips * nbytes / offer.speeds.link for nbytes, offer in zip(missing, offers, strict=True)]
+    paged_blocks = len(deal) * sum(missing) / max(sum(block.nbytes for block in work.blocks), 1)
+    exposed = _EXPOSED * sum(copies) + trips * paged_blocks * _FIXED_COST
+    return max(compute, max(copies) if turns else sum(copies)) + exposed
+
+
+def _loads(deal: Sequence[int], work: Work, offers: Sequence[Offer]) -> list[float]:
     loads = [0.0] * len(offers)
     for block, card in zip(work.blocks, deal, strict=True):
         loads[card] += block.nbytes
-    copies = [trips * max(load - x.room, 0) / x.speeds.link for load, x in zip(loads, offers, strict=True)]
-    fullest = max(load / (load + max(offer.room, 1)) for load, offer in zip(loads, offers, strict=True))
-    seconds = max(compute, max(copies) if turns else sum(copies)) + _EXPOSED * sum(copies)
-    return seconds * (1 + _UNEVENNESS * fullest * bool(cuts))
+    return loads
 
 
 def _deals(work: Work, offers: Sequence[Offer]) -> Iterator[list[int]]:

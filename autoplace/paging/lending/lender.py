@@ -177,7 +177,8 @@ class Lender:
         for tensor in operands:
             twin = self._twins.by_key.get(storage_api.key_of(tensor))
             if twin is not None and (not twin.is_home or twin.key in written):
-                self._carrier.fetch(twin, is_written=twin.key in written, may_move=True)
+                is_given_back = not self.given_back.isdisjoint(twin.far)
+                self._carrier.fetch(twin, is_written=twin.key in written or is_given_back, may_move=True)
         result = self._paged(self._ledger, operator, args, kwargs, True)
         if has_failed:
             self._keep_block_at_home(operator.name)

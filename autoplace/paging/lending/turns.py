@@ -29,6 +29,7 @@ from autoplace.paging.lending import dealing, models, offers
 from autoplace.paging.lending.lender import Lender
 from autoplace.paging.lending.models import CalledModel
 from autoplace.paging.lending.seats import Seat, current
+from autoplace.paging.operators import argument_tensors
 from autoplace.paging.page import Page
 from autoplace.structure.components import suspension
 from autoplace.text.console import say
@@ -77,10 +78,10 @@ class Turns:
                 return original(module, *args, **kwargs)
             return self._call(original, module, args, kwargs)
 
-        for function in (call, Turns._call):
-            dispatch_stack.never_compile(function)
-        for function in (Turns._before_model, Turns._seat_of):
-            dispatch_stack.never_compile(function, with_callees=True)
+        dispatch_stack.never_compile(call)
+        dispatch_stack.never_compile(Turns._call)
+        dispatch_stack.never_compile(Turns._before_model, with_callees=True)
+        dispatch_stack.never_compile(Turns._seat_of, with_callees=True)
         patches.replace(nn.Module, "__call__", call)
 
     def _call(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -89,7 +90,7 @@ class Turns:
         try:
             if is_outermost:
                 thread.is_inside = True
-                self._before_model(module)
+                self._before_model(module, (args, kwargs))
             current.seat = self._seat_of(module, (args, kwargs))
             return original(module, *args, **kwargs)
         finally:
@@ -110,7 +111,7 @@ class Turns:
 
     # When
 
-    def _before_model(self, module: nn.Module) -> None:
+    def _before_model(self, module: nn.Module, inputs: Any) -> None:
         ledger = self._ledger
         is_real = not (suspension.active or support.is_proving() or torch.compiler.is_compiling())
         if not is_real or mode.MODE.ledger is not ledger or ledger.ended_by or operator_api.backward_pass_id() >= 0:
@@ -120,6 +121,7 @@ class Turns:
             home = None if first is None else ledger.cards.get(first.get_device())
             if home is None or id(module) in self._seats or (self._lender and self._lender.home is not home):
                 return
+            ledger.training.note_call(argument_tensors(inputs))
             with ledger.twins.lock:
                 self._thread.waiting = self._consider(self._record_of(module), module, home)
 
@@ -227,6 +229,7 @@ class Turns:
         if self._lender is None:
             self._lender = ledger.lender = Lender(ledger, waiting.home, mode.run_paged)
             waits.install(self._patches, waiting.home.device)
+            ledger.listener.on_borrowing()
         for card in set(seated) - {waiting.home}:
             self._lender.borrow(card)
         for block, card in zip(waiting.blocks, seated, strict=True):

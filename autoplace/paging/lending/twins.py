@@ -25,7 +25,7 @@ class Twin(weakref.ref[UntypedStorage]):
         return self.is_home if index == home else index in self.far
 
 
-class Twins:
+class TwinTable:
     def __init__(self) -> None:
         # Held from the choice of an operator's card until it has been launched. Take it before the ledger's lock.
         self.lock = threading.RLock()

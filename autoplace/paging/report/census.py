@@ -19,6 +19,7 @@ from autoplace.paging.operators import argument_tensors
 from autoplace.paging.page import OUT, Page
 from autoplace.paging.pager import Pager
 from autoplace.paging.readings import Reading
+from autoplace.paging.report.stopwatch import MeasuredStep
 
 _RECENT = 12  # operators; what they made, such as the logits and the loss, would be there with checkpointing too
 _MOST_SAMPLES = 300
@@ -35,6 +36,12 @@ class Purpose(enum.Enum):
     OTHER = "other tensors"
 
 
+class Phase(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
 Amounts = collections.Counter[Purpose]
 
 
@@ -43,6 +50,7 @@ class Moment(NamedTuple):
     amounts: dict[torch.device, Amounts]  # the host's are the pages that are out
     uploaded: int  # bytes since the start of the stretch
     downloaded: int
+    phase: Phase  # that begins here, or goes on
 
 
 @dataclasses.dataclass
@@ -53,7 +61,10 @@ class Census:
     limits: dict[torch.device, int]
     room: int  # for pages, on the devices that have any
     is_step: bool  # it is one whole repeat of the program's loop
-    slowdown: float | None
+    timing: MeasuredStep | None  # of a whole step
+    peak_ram: int
+    batch: int | None
+    kept_at_home: list[str]
     in_use: Amounts  # at the peak, of the pages that the stretch used
     in_eight_bits: Amounts  # what those would take with a byte for each number
     saved_for_backward: int  # of the activations in use, those that were made well before the peak
@@ -71,7 +82,7 @@ class Census:
 
 class _Sample(NamedTuple):
     seconds: float
-    computing: float
+    phase: Phase
     here: list[Page]
     out: list[Page]
     nbytes: int  # of both, and of the young
@@ -95,17 +106,22 @@ class Stretch:
         self._known: dict[Page, tuple[Purpose, int]] = {}  # with the bytes of one number
         if earlier is not None:
             self._known = {page: kind for page, kind in earlier._known.items() if page() is not None}
-        self._has_backward = self._is_checkpointed = self._is_step = self._is_closed = False
+        self._has_backward = self._is_checkpointed = self._is_closed = False
+        self._phase = Phase.FORWARD
+        self._timing: MeasuredStep | None = None
         self._sample()
 
     def count_operator(self, card: Reading) -> None:
         """Sample at intervals, and at once after a large rise, since a peak may last for one operator."""
         self.operators += 1
         self._countdown -= 1
-        if not self._is_checkpointed and operator_api.backward_pass_id() >= 0:
+        before, is_in_backward = self._phase, operator_api.backward_pass_id() >= 0
+        is_after = self._has_backward and self._pager.training.is_after_backward
+        self._phase = Phase.BACKWARD if is_in_backward else Phase.OPTIMIZER if is_after else Phase.FORWARD
+        if not self._is_checkpointed and is_in_backward:
             self._has_backward, self._is_checkpointed = True, torch.is_grad_enabled()
         has_jumped = card.in_pages + card.young - self._sampled.get(card.device, 0) > _LARGE_RISE * card.budget
-        if self._countdown <= 0 or has_jumped:
+        if self._countdown <= 0 or has_jumped or self._phase is not before:
             self._sample()
             if len(self._samples) > _MOST_SAMPLES:
                 peak = self._peak()
@@ -138,7 +154,7 @@ class Stretch:
         self._samples.append(
             _Sample(
                 sum(card.seconds for card in cards),
-                sum(card.computing for card in cards),
+                self._phase,
                 [page for page in pages if page.state is not OUT],
                 [page for page in pages if page.state is OUT],
                 _bytes(pages) + sum(card.young for card in cards),
@@ -146,18 +162,18 @@ class Stretch:
                 {card.device.index: card.unpaged for card in cards},
                 sum(card.uploaded for card in cards),
                 sum(card.downloaded for card in cards),
-                self._pager.graphs_built,
+                self._pager.training.graphs_built,
                 {card.device.index: card.position for card in cards},
             )
         )
 
-    def close(self, is_step: bool) -> None:
-        """`is_step` says that it has been one whole step."""
+    def close(self, timing: MeasuredStep | None) -> None:
+        """It has a `timing` if it has been one whole step."""
         self._sample()
-        self._is_step, self._is_closed = is_step, True
+        self._timing, self._is_closed = timing, True
 
     def census(self) -> Census:
-        is_step = self._is_step
+        is_step = self._timing is not None
         if not self._is_closed:
             self._sample()
         self._find_weights_and_state()
@@ -181,13 +197,16 @@ class Stretch:
                     saved += page.nbytes
         cards = self._pager.readings()
         used = [cards[index] for index in {page.index for page in peak.here}]
-        computing, makers = last.computing - first.computing, origins.largest(alive - old, 1)
+        makers = origins.largest(alive - old, 1)
         return Census(
             moments=[self._moment(sample, kinds, cards) for sample in self._samples],
             limits={card.device: card.limit for card in cards.values()},
             room=sum(card.budget - card.unpaged for card in used),
             is_step=is_step,
-            slowdown=(last.seconds - first.seconds) / computing if computing > 0 else None,
+            timing=self._timing,
+            peak_ram=self._pager.peak_ram,
+            batch=self._pager.training.batch,
+            kept_at_home=self._pager.kept_at_home,
             in_use=in_use,
             in_eight_bits=in_eight_bits,
             saved_for_backward=saved,
@@ -210,7 +229,7 @@ class Stretch:
         for page in sample.out:
             amounts[CPU][kinds[page]] += page.nbytes
         moved = sample.uploaded - first.uploaded, sample.downloaded - first.downloaded
-        return Moment(sample.seconds - first.seconds, amounts, *moved)
+        return Moment(sample.seconds - first.seconds, amounts, *moved, sample.phase)
 
     def _find_weights_and_state(self) -> None:
         """A script never shows us its models and optimizers, so they are looked for among all objects."""

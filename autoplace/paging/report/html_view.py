@@ -10,11 +10,13 @@ import torch
 
 from autoplace.hardware.devices import CPU
 from autoplace.paging.report import text_view
-from autoplace.paging.report.census import Census, Purpose
+from autoplace.paging.report.census import Census, Phase, Purpose
 from autoplace.text import html
 from autoplace.text.sizes import format_size
 
 _COLOURS = dict(zip(Purpose, ("#4477aa", "#66ccee", "#228833", "#ccbb44", "#ee6677", "#bbbbbb"), strict=True))
+_PHASES = dict(zip(Phase, ("#bbccee", "#ffcccc", "#eeeebb"), strict=True))
+_AXIS_HEIGHT, _TICKS, _LETTER = 40, 4, 7
 _UP, _DOWN = "#aa3377", "#777777"
 _WIDTH, _HEIGHT, _TRANSFER_HEIGHT, _BARS = 760, 150, 70, 95
 _STYLE = """
@@ -38,7 +40,7 @@ def render(title: str, census: Census | None, remark: str | None, failure: str |
     if census is not None:
         parts += [f"<p>{escape(sentence)}</p>" for sentence in text_view.sentences(census)]
         parts += [_memory(census, device) for device in census.peak.amounts]
-        parts += [_transfers(census), _table(census)]
+        parts += [_transfers(census), _axis(census), _table(census)]
     return html.picture(title, _STYLE, ['<div class="ap-report">', *parts, "</div>"])
 
 
@@ -83,6 +85,27 @@ def _transfers(census: Census) -> str:
             size = f'width="{width - 1:.1f}" height="{scale * nbytes:.1f}"'
             shapes.append(f'<rect x="{bar * width:.1f}" y="{top:.1f}" {size} fill="{colour}"/>' if nbytes else "")
     return _figure("Transfers", "to the devices above, and back to the host below", _TRANSFER_HEIGHT, shapes)
+
+
+def _axis(census: Census) -> str:
+    """The length of a step is measured. Places within it follow the schedule's estimate of each operator."""
+    xs, shapes = [*_positions(census), float(_WIDTH)], []
+    for phase, group in itertools.groupby(enumerate(census.moments), key=lambda each: each[1].phase):
+        numbers = [number for number, _ in group]
+        start, width = xs[numbers[0]], xs[numbers[-1] + 1] - xs[numbers[0]]
+        band = f'x="{start:.1f}" width="{max(width, 1):.1f}" height="18" fill="{_PHASES[phase]}"'
+        shapes.append(f"<rect {band}><title>{phase.value}</title></rect>")
+        if width > _LETTER * len(phase.value):
+            shapes.append(_text(start + width / 2, 13, phase.value, "middle", "#000"))
+    for tick in range(_TICKS + 1) if census.timing is not None else ():
+        x, anchor = _WIDTH * tick / _TICKS, "start" if not tick else "end" if tick == _TICKS else "middle"
+        shapes.append(f'<path d="M{x:.0f} 18v5" stroke="currentColor"/>')
+        shapes.append(_text(x, 35, f"{census.timing.seconds * tick / _TICKS:.2g} s" if census.timing else "", anchor))
+    return _figure("Time", ", then ".join(dict.fromkeys(x.phase.value for x in census.moments)), _AXIS_HEIGHT, shapes)
+
+
+def _text(x: float, y: int, words: str, anchor: str, colour: str = "currentColor") -> str:
+    return f'<text x="{x:.1f}" y="{y}" font-size="12" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
 
 def _figure(name: str, note: str, height: int, shapes: Sequence[str]) -> str:

@@ -1,11 +1,14 @@
 """Decides when to speak: once when paging starts, once when steps are steady, and at the end if there is more to say.
 
-Nobody marks a step. An optimizer's step ends one. Without an optimizer, a step is the distance at which the schedule
-finds the program repeating.
+Nobody marks a step. An optimizer's step ends one, or `zero_grad` if the trainer has replaced that. Otherwise a step is
+the distance at which the schedule finds the program repeating.
+
+Sampling a step's memory slows it. So the step after the last sampled one is the one that is timed.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import traceback
@@ -21,12 +24,13 @@ from autoplace.paging.pager import Pager
 from autoplace.paging.readings import Listener, Reading
 from autoplace.paging.report import html_view, text_view
 from autoplace.paging.report.census import Census, Stretch
+from autoplace.paging.report.stopwatch import MeasuredStep, Stopwatch
 from autoplace.text.console import say
 from autoplace.text.html import page
 from autoplace.text.lists import listed
 from autoplace.text.sizes import format_size
 
-_STEADY = 5  # steps, of which the last is described
+_STEADY = 5  # steps, of which the last is timed
 _STEADY_WITHOUT_OPTIMIZER = 64  # repeats with gradients on; fewer may be parts of one accumulated step
 _LONGER = 1.1
 _SHORTEST_STEP = 16  # operators
@@ -39,32 +43,48 @@ class Observer(Listener):
         self._stretch: Stretch | None = None
         self._ended: Stretch | None = None  # the latest whole step, or else the part of the first that was seen
         self._census: Census | None = None
+        self._stopwatch: Stopwatch | None = None
+        self._sampled: Census | None = None  # while the step after it is timed
+        self._last_backward = -1  # at the latest `zero_grad`
+        self._has_zeroed = False
         self._failure: str | None = None
         self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
-        self._steps = self._lag = self._matched = 0
-        self._uploaded: dict[torch.device, int] = {}  # at the end of the latest repeat
+        self._steps = self._lag = self._matched = self._operators = 0
+        self._followed: torch.device | None = None
+        self._uploaded = 0  # at the end of the latest repeat
         self._has_paged = self._has_spoken = self._is_done = False
         self.is_needed = False  # for something other than paging, such as a repair
         pager.listen(self)
         pager.patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         pager.patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        for owner in (torch.optim.Optimizer, torch.nn.Module):
+            pager.patches.guard(owner, "zero_grad", self._zero_grad)
 
     def on_error(self, error: BaseException) -> None:
         self._explain(error)
 
     def on_first_eviction(self, reading: Reading) -> None:
-        if self._has_paged:
-            return
-        self._has_paged = self.wants_operators = True
-        size = format_size(reading.limit)
-        say(f"{reading.device} is full ({size}), so tensors now rest on the host while they are not in use.")
+        if not self._has_paged:
+            size = format_size(reading.limit)
+            say(f"{reading.device} is full ({size}), so tensors now rest on the host while they are not in use.")
+        self.on_borrowing()
+
+    def on_borrowing(self) -> None:
+        if not self._has_paged:
+            self._has_paged = self.wants_operators = True
 
     def on_operator(self, reading: Reading) -> None:
-        if self._stretch is None:
-            self._stretch = Stretch(self._pager)
-        self._stretch.count_operator(reading)
-        if self._optimizer is None and not self._has_spoken and reading.evictions:
+        if self._sampled is None:
+            self._stretch = self._stretch or Stretch(self._pager)
+            self._stretch.count_operator(reading)
+        is_marked = self._optimizer is not None or self._has_zeroed
+        if not is_marked and not self._has_spoken and reading.device == self._first_device(reading):
             self._follow_repeats(reading)
+
+    def _first_device(self, reading: Reading) -> torch.device:
+        """Repeats are followed on one device."""
+        self._followed = self._followed or reading.device
+        return self._followed
 
     def _follow_repeats(self, card: Reading) -> None:
         lag = card.repeats_every
@@ -72,9 +92,23 @@ class Observer(Listener):
             self._steps = self._matched = 0
         self._lag, self._matched = lag, self._matched + 1
         # Loading repeats too, layer by layer, but brings nothing back.
-        if self._matched >= lag >= _SHORTEST_STEP and card.uploaded > self._uploaded.get(card.device, 0):
-            self._matched, self._uploaded[card.device] = 0, card.uploaded
-            self._end_step(_STEADY_WITHOUT_OPTIMIZER if self._pager.graphs_built else _STEADY)
+        if self._matched >= lag >= _SHORTEST_STEP and (card.uploaded > self._uploaded or self._pager.is_lending):
+            self._matched, self._uploaded = 0, card.uploaded
+            if self._end_step(_STEADY_WITHOUT_OPTIMIZER if self._pager.training.graphs_built else _STEADY):
+                self.wants_operators = False
+
+    def _zero_grad(self, _: object, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        backward = self._pager.training.latest_backward
+        if self._optimizer is None and self._has_paged and self._pager.is_busy and backward != self._last_backward:
+            with self._pager.lock:
+                self._last_backward = backward
+                if not self._has_zeroed:
+                    self._has_zeroed = True
+                    self._watch_afresh()
+                if isinstance(owner, torch.optim.Optimizer):
+                    self._before_optimizer(owner)
+                self._end_marked_step()
+        return original(owner, *args, **kwargs)
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._stretch is not None and not self._is_done:
@@ -88,31 +122,46 @@ class Observer(Listener):
             if self._optimizer is None or self._optimizer() is None:  # a new training, as in a notebook's next cell
                 self._optimizer = weakref.ref(optimizer)
                 self._watch_afresh()
-            if self._optimizer() is optimizer and not self._is_done and self._end_step(_STEADY):
-                self._is_done, self._stretch, self.wants_operators = True, None, False
+            if self._optimizer() is optimizer:
+                self._end_marked_step()
+
+    def _end_marked_step(self) -> None:
+        if not self._is_done and self._end_step(_STEADY):
+            self._is_done, self.wants_operators = True, False
 
     def _watch_afresh(self) -> None:
         self._steps, self._is_done, self.wants_operators = 0, False, True
+        self._sampled = self._stopwatch = None
 
     def _end_step(self, steady_at: int) -> bool:
         """True if this was the steady step, which has now been described."""
         self._steps += 1
-        ended = self._stretch
-        if ended is not None and (self._steps == 2 or self._ended is None):
-            ended.note_weights()
-        self._stretch = Stretch(self._pager, ended)
-        if ended is None:
-            return False
-        ended.close(is_step=self._steps > 1)  # the first began in the middle of a step
-        # A step that is much longer than the last one also validates or samples, so the next is described instead.
-        is_unusual = self._ended is not None and ended.operators > _LONGER * self._ended.operators
-        if self._steps > 1 or self._ended is None:
-            self._ended = ended
-        is_steady = self._steps >= (2 * steady_at if is_unusual else steady_at)
-        if is_steady:
-            self._census, self._has_spoken = ended.census(), True
+        timing = self._stopwatch.stop() if self._stopwatch is not None else None
+        timing = timing if self._steps > 1 else None  # the first began in the middle of a step
+        # A step that is much longer than the last one also validates or samples, so the next is taken instead.
+        is_unusual = timing is not None and timing.operators > _LONGER * self._operators and self._steps < 2 * steady_at
+        self._operators = 0 if timing is None else timing.operators
+        if self._sampled is not None and timing is not None and not is_unusual:
+            self._census = dataclasses.replace(self._sampled, timing=timing, peak_ram=self._pager.peak_ram)
+            self._sampled, self._stopwatch, self._has_spoken = None, None, True
             say(text_view.render(self._census))
-        return is_steady
+            return True
+        if self._sampled is None or timing is None:
+            self._end_stretch(timing, is_last=self._steps >= steady_at - 1 and not is_unusual)
+        self._stopwatch = Stopwatch(self._pager)
+        return False
+
+    def _end_stretch(self, timing: MeasuredStep | None, is_last: bool) -> None:
+        ended, self._sampled = self._stretch, None
+        if ended is not None:
+            if self._steps == 2 or self._ended is None:
+                ended.note_weights()
+            ended.close(timing)
+            if timing is not None or self._ended is None:
+                self._ended = ended
+            if is_last and timing is not None:
+                self._sampled = ended.census()
+        self._stretch = None if self._sampled is not None else Stretch(self._pager, ended)
 
     def _latest(self) -> Census | None:
         """Whoever looks may change something next, so the steps that follow are described again."""

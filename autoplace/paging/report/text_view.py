@@ -5,10 +5,10 @@ from __future__ import annotations
 from autoplace.hardware.devices import CPU
 from autoplace.paging.report.advice import advise
 from autoplace.paging.report.census import Census, Purpose
-from autoplace.text.lists import table
+from autoplace.text.lists import listed, table
 from autoplace.text.sizes import format_size, in_unit_of
 
-_HARMLESS = 1.02  # as a slowdown
+_HARMLESS = 0.02  # of a step
 
 
 def title(census: Census) -> str:
@@ -25,19 +25,34 @@ def cells(census: Census) -> list[list[str]]:
 
 
 def sentences(census: Census) -> list[str]:
-    last, lines = census.moments[-1], []
+    last, timing, lines = census.moments[-1], census.timing, []
     if census.in_files:
         lines.append(f"Of the host's share, {format_size(census.in_files)} is read from files and takes no RAM.")
-    moved = f"{format_size(last.uploaded)} to the devices and {format_size(last.downloaded)} back"
-    if not census.is_step:
-        lines.append(f"No whole step was seen. The part that was seen moved {moved}.")
-    elif not last.uploaded:
-        return [*lines, "A step brings nothing back from the host, so paging does not slow it."]
-    elif census.slowdown is not None:
-        lines.append(f"A step moves {moved}, and so takes an estimated {census.slowdown:.2f} times as long.")
-        if census.slowdown < _HARMLESS:
-            lines.append("That costs next to nothing, so no setting has to change for speed.")
+    if timing is None:
+        lines.append(
+            f"No whole step was seen. The part that was seen moved {_traffic(last.uploaded, last.downloaded)}."
+        )
+        return lines + advise(census)
+    waits = (
+        "" if timing.waiting is None else f", and waited for copies for {timing.waiting / timing.seconds:.0%} of that"
+    )
+    lines.append(
+        f"A step took {timing.seconds:.3g} s{waits}. Paged tensors took up to {format_size(census.peak_ram)} of RAM."
+    )
+    if len(timing.work) > 1:
+        lines.append(f"Of the work, {listed([f'{device} did {share:.0%}' for device, share in timing.work.items()])}.")
+    if census.kept_at_home:
+        lines.append(f"Blocks that use {listed(census.kept_at_home)} can run only on the script's own card.")
+    if not timing.uploaded:
+        return [*lines, "A step brings nothing back from the host."]
+    lines.append(f"A step moves {_traffic(timing.uploaded, timing.downloaded)}.")
+    if timing.waiting and timing.waiting < _HARMLESS * timing.seconds:
+        lines.append("Its copies cost next to nothing, so no setting has to change for speed.")
     return lines + advise(census)
+
+
+def _traffic(uploaded: int, downloaded: int) -> str:
+    return f"{format_size(uploaded)} to the devices and {format_size(downloaded)} back"
 
 
 def render(census: Census) -> str:

@@ -31,7 +31,7 @@ class Schedule:
     def __init__(self, pages: Mapping[int, Page], rates: Speeds) -> None:
         self.rates, self._pages = rates, pages
         self.is_stale = True  # the dues must be worked out afresh
-        self.leaving_bytes = 0
+        self.leaving_bytes = self.copies_awaited = 0
         self.now = self.computing = 0.0  # the clock, and the part of it that was compute
         self.aftermath = 0.0  # the seconds of unrecorded operators that are expected to follow the current one
         self._up_free = self._down_free = 0.0
@@ -217,6 +217,7 @@ class Schedule:
 
     def await_copy(self, page: Page) -> None:
         """Compute waits for the page's latest upload or download."""
+        self.copies_awaited += 1
         if page.ready_at > self.now:
             self.now = page.ready_at
 

@@ -85,7 +85,7 @@ class Linked(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Linked]
+        own: list[Tensor] = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Linked]
         try:
             for tensor in own:
                 tensor.__class__ = Tensor

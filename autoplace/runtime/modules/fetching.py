@@ -17,7 +17,8 @@ _DEPTH = 3  # of calls, from `forward`
 def may_fetch_its_weights(module: nn.Module) -> bool:
     weights = list(module.parameters(recurse=False))
     is_a_layer_on_the_host = bool(weights) and all(x.is_cpu for x in weights) and next(module.children(), None) is None
-    return is_a_layer_on_the_host and not is_library_class(type(module)) and _asks_for_a_device(type(module))
+    kind: type = type(module)
+    return is_a_layer_on_the_host and not is_library_class(kind) and _asks_for_a_device(kind)
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,12 +10,15 @@ import sys
 import types
 from collections.abc import Sequence
 
+from autoplace.launch import shadows
+
 
 def run(target: str, is_module: bool, arguments: Sequence[str]) -> None:
     sys.argv = [target, *arguments]
     is_file = not is_module and os.path.isfile(target) and not target.endswith((".zip", ".pyz", ".pyc"))
     if not sys.flags.safe_path:  # the first entry is the launcher's own
         sys.path[:1] = [os.getcwd()] if is_module else [os.path.dirname(os.path.realpath(target))] if is_file else []
+        shadows.give_way(sys.path[:1])
     if is_module:
         _run_module(target)
     elif is_file:
