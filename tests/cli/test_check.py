@@ -1,10 +1,13 @@
+import contextlib
+
 import pytest
 import torch
 
 from autoplace._torch import checkpoint_api, proofs
-from autoplace.cli import check, check_paging, main
+from autoplace.cli import check, check_lending, check_paging, main
 from autoplace.errors import PlacementError
 from autoplace.paging.card import Card
+from autoplace.paging.lending.lender import Lender
 from autoplace.runtime.checkpointing import recompute
 from autoplace.testing import simulate
 from tests import nullcuda
@@ -17,6 +20,7 @@ PAGING_CHECKS = check_paging.checks
 def run(capsys, monkeypatch, request):
     if "gpu" not in request.keywords:
         monkeypatch.setattr(check_paging, "checks", lambda devices: ())  # they are slow, and have tests of their own
+        monkeypatch.setattr(check_lending, "checks", lambda devices: ())
     elif nullcuda.is_on():  # null cards launch a Triton kernel, but give it no values
         monkeypatch.setattr(
             check_paging, "checks", lambda devices: [x for x in PAGING_CHECKS(devices) if "Triton" not in x[0]]
@@ -89,7 +93,6 @@ def test_repair_everywhere_is_checked(sim, run, monkeypatch):
 
 def test_paging_is_checked(sim, monkeypatch):
     checks = dict(PAGING_CHECKS(list(simulate(2).devices)))
-    assert "after paging" in checks["paged convolutions split over sim:0 and sim:1"]()
     monkeypatch.setattr(Card, "drop_copy", lambda card, page: None)
     with pytest.raises(PlacementError, match="is off by"):
         checks["paged convolutions on sim:0, trained and saved"]()
@@ -100,3 +103,11 @@ def test_the_command_includes_paging(sim, run, monkeypatch):
     monkeypatch.setattr(check_paging, "checks", PAGING_CHECKS)
     code, out, _ = run()
     assert code == 0 and "ok     paged convolutions on sim:0, trained and saved: within 0e+00" in out
+
+
+def test_two_cards_are_checked_as_one_device(sim, monkeypatch):
+    equal, speed = (function for _, function in check_lending.checks(list(simulate(2).devices)))
+    assert equal() == "within 0e+00, with dropout" and "of one card's" in speed()
+    monkeypatch.setattr(Lender, "_drawing_at_home", lambda *_: contextlib.nullcontext())
+    with pytest.raises(PlacementError, match="is off by"):
+        equal()

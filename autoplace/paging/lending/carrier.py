@@ -22,6 +22,7 @@ from autoplace.paging.files.finder import note_source, source_of
 from autoplace.paging.host import HostIsFull
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.lending.twins import Twin
+from autoplace.paging.page import HERE
 
 _TO_COPY, _COPY = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
@@ -128,7 +129,7 @@ class Carrier:
             old, new = (ledger.pages.get(storage_api.key_of(each)) for each in (source, target))
             if old is not None and new is not None and (old.is_weight or old.stays is not None):
                 new.take_role_of(old)
-                if old.stays is False:
+                if old.stays is False and new.state is HERE:
                     with contextlib.suppress(HostIsFull):
                         ledger.cards[new.index].save(new)
                 ledger.cards[new.index].schedule.relist(new)
