@@ -30,7 +30,7 @@ def verdict(process, folder, want):
         return "out of memory" if "OutOfMemoryError" in process.stderr else process.stderr.splitlines()[-1]
     got = load_file(folder / trainer_scripts.ADAPTER)
     is_equal = got.keys() == want.keys() and all(torch.equal(got[key], want[key]) for key in want)
-    return f"{'split, ' if 'is split' in process.stderr else ''}{'equal' if is_equal else 'DIFFERENT'}"
+    return f"{'on both, ' if 'still sees only' in process.stderr else ''}{'equal' if is_equal else 'DIFFERENT'}"
 
 
 def row(name, scratch):
@@ -43,7 +43,7 @@ def row(name, scratch):
     runs["two"] = (2, TWO_DEVICES * peak, LAUNCHER)
     cells = [verdict(train(name, scratch / run, *how), scratch / run, want) for run, how in runs.items()]
     print("|", " | ".join([name, format_size(peak), *cells]), "|", flush=True)
-    return cells == ["out of memory", "equal", "split, equal"]
+    return cells == ["out of memory", "equal", "on both, equal"]
 
 
 def main():
