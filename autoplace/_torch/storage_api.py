@@ -54,6 +54,14 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_use_count(storage._cdata)) - 1
 
 
+def has_memory(storage: UntypedStorage) -> bool:
+    """A tensor that autograd knows to be all zeros has a size and none."""
+    try:
+        return bool(address_of(storage))
+    except RuntimeError:
+        return False
+
+
 def start_of(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
     """An empty tensor at the storage's first byte."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (0,), (1,))
@@ -62,7 +70,7 @@ def start_of(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its storage, type, sizes and strides say all about it."""
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return not is_special and _has_storage(tensor)
+    return not is_special and _has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:

@@ -1,7 +1,6 @@
 """Runs a command that is not a Python script. Its arguments, signals and exit code are those of a direct start."""
 
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -32,11 +31,10 @@ def find(target: str) -> list[str] | None:
         path = os.path.abspath(target)
         if sys.platform == "win32":
             return ["bash", path] if target.endswith((".sh", ".bash")) else [path]
-        interpreter = _interpreter_of(path)
-        is_shell = not interpreter and target.endswith((".sh", ".bash"))
-        if is_shell:
-            return [shutil.which("bash") or "sh", path]
-        return [path] if os.access(path, os.X_OK) else [*interpreter, path]
+        if interpreter := _interpreter_of(path):
+            return [*interpreter, path]
+        is_a_program = os.access(path, os.X_OK) and b"\0" in _first_line(path)
+        return [path] if is_a_program else [shutil.which("bash") or "sh", path]
     found = shutil.which(target) or shutil.which(target, path=sysconfig.get_path("scripts"))
     return None if found is None else [found]
 
@@ -72,7 +70,18 @@ def _become(words: Sequence[str], waiting: str) -> NoReturn:
     os.execvp(words[0], list(words))
 
 
+def has_windows_line_ends(words: Sequence[str]) -> bool:
+    """A shell would take the carriage returns for parts of its commands."""
+    is_for_a_shell = sys.platform != "win32" and len(words) > 1 and words[-2].endswith("sh")
+    return is_for_a_shell and _first_line(words[-1]).endswith(b"\r\n")
+
+
 def _interpreter_of(path: str) -> list[str]:
+    """As the system reads it: a program, and at most one argument."""
+    line = os.fsdecode(_first_line(path))
+    return line[2:].strip().split(None, 1) if line.startswith("#!") else []
+
+
+def _first_line(path: str) -> bytes:
     with open(path, "rb") as file:
-        line = os.fsdecode(file.readline(_LONGEST_LINE))
-    return shlex.split(line[2:]) if line.startswith("#!") else []
+        return file.readline(_LONGEST_LINE)

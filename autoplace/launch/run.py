@@ -29,7 +29,11 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     ours = _own_arguments(argv)
-    options = parser().parse_args(argv[:ours])
+    try:
+        inherited = settings.from_environment()
+    except ValueError as error:
+        parser().error(str(error))
+    options = parser().parse_args(argv[:ours], inherited)
     if options.is_module and not _is_importable(options.target.partition(".")[0]):
         parser().error(f"there is no module {options.target!r}. To run a file or a command, leave -m out.")
     if options.is_module or command.is_python(options.target):
@@ -39,6 +43,8 @@ def main(argv: Sequence[str]) -> int:
         parser().error(
             f"there is no file {options.target!r}, and no such command. To run a module, write -m before it."
         )
+    if command.has_windows_line_ends(words):
+        parser().error(f"{options.target} has Windows' line ends, which a shell cannot read. Save it with LF.")
     settings.to_environment(options)
     waiting = receipt.expect()
     try:

@@ -59,7 +59,7 @@ class Card:
         self._clutter = 0  # bytes outside all pages that a closer look could not explain
         self.pointed_at = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # small ones that stay for good
         self.latest_use_of_evicted = -1  # a position of the schedule
-        self.evictions = 0
+        self.evictions = self.flops = 0
         self.bytes_read = self.scripts_own = 0  # from files, and what the script itself has sent here
         self.stalls: Stalls | None = None  # while a step is measured
         self.stretches = segments.Stretches(device)
@@ -111,7 +111,7 @@ class Card:
         position, expected = schedule.recording.end, schedule.cursor.position
         positions = position, 0 if expected is None else position - expected, self.latest_use_of_evicted
         seconds = schedule.now + self.copier.waited_for_files
-        return Reading(*sizes, *traffic, *positions, seconds, schedule.computing, self.bytes_read, self.scripts_own)
+        return Reading(*sizes, *traffic, *positions, seconds, self.flops, self.bytes_read, self.scripts_own)
 
     def measure(self) -> None:
         self.budget = int(self._share * self.capacity.nbytes)
@@ -167,6 +167,11 @@ class Card:
             self.nursery.add(storage, key, nbytes, self.schedule.recording.end)
             self.until_reading -= nbytes // _PAGE_DISCOUNT
         return True
+
+    def count_work(self, flops: int) -> float:
+        """Returns its estimated seconds."""
+        self.flops += flops
+        return flops / self.schedule.rates.flops
 
     def count_small(self, nbytes: int) -> None:
         self.other += nbytes

@@ -221,7 +221,7 @@ class Ledger:
         if card is None:
             return None
         nbytes = storage_api.size_of(storage)
-        if nbytes < card.smallest or not storage_api.address_of(storage):
+        if nbytes < card.smallest or not storage_api.has_memory(storage):
             if is_new:
                 card.count_small(nbytes)
             card.nursery.remove(key)

@@ -154,7 +154,7 @@ class Operation:
                 landmark = landmark or page.name
         in_backward = self.ledger.training.is_in_backward()
         code = hash((operator.code, landmark, in_backward, torch.is_grad_enabled(), len(self.pages)))
-        seconds = operator.flops(self.args) / card.schedule.rates.flops if operator.count_flops else 0.0
+        seconds = card.count_work(operator.flops(self.args)) if operator.count_flops else 0.0
         card.schedule.pass_time(card.nursery.take_seconds())
         position, expected = card.schedule.begin(code, landmark != 0, seconds)
         if expected is None:

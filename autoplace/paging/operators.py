@@ -106,7 +106,7 @@ def _from_schema(op: Any) -> Operator:
     name, parameters = schema.name, list(enumerate(schema.parameters))
     operator = Operator(name if schema.namespace == "aten" else f"{schema.namespace}::{name}", _kind_of(op, schema))
     operator.code = hash(str(op))
-    operator.makes_tensors = schema.makes_tensors
+    operator.makes_tensors = schema.makes_tensors and name != "_efficientzerotensor"  # that has no memory
     # Collectives declare no writes. Nor may a custom operator, but one that returns nothing has no other purpose.
     is_silent = operator.kind is OperatorKind.CUSTOM and not schema.has_results
     if operator.kind is not OperatorKind.COLLECTIVE and not (

@@ -21,7 +21,7 @@ class Reading(NamedTuple):
     repeats_every: int = 0  # so many operators; 0 if the program is not known to repeat
     latest_use_of_evicted: int = -1  # a position
     seconds: float = 0.0  # on the schedule's clock, which is an estimate, and the waits for files
-    computing: float = 0.0  # the part of those that was compute
+    flops: int = 0  # of its products, convolutions and attention
     read: int = 0  # the bytes of its uploads that came from files
     scripts_own: int = 0  # the bytes that the script itself has sent to it from the host
 

@@ -46,7 +46,7 @@ def run(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[st
         raise
     card.nursery.operators += 1
     if operator.count_flops is not None:
-        card.nursery.seconds += operator.flops(args) / card.schedule.rates.flops
+        card.nursery.seconds += card.count_work(operator.flops(args))
     if operator.makes_tensors:
         for tensor in (result,) if type(result) is Tensor else argument_tensors((result,)):
             _take_in(ledger, card, operator, tensor)

@@ -133,6 +133,7 @@ class BlockOrder:
             last = self._current if nodes else None
             self._advance(None)
             self._end_pass()
+            self.uploader.finish()  # the script may write to the host's weights next
             if nodes:
                 self._current, token = last, _Token(self._begin_backward)
                 weakref.finalize(token, self._end_pass, self._passes).atexit = False
@@ -189,6 +190,8 @@ class BlockOrder:
         with self.lock:
             if only in (None, self._passes):
                 self._drop_ahead()
+                if self._in_backward:
+                    self.uploader.finish()
                 self._current, self._latest, self._in_backward = None, None, False
                 self._passes += 1
 

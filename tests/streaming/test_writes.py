@@ -187,3 +187,14 @@ def test_a_weight_stays_if_the_script_holds_an_alias(gpu):
     alias.add_(1)
     same(model(x), before + 1)
     assert model[2].weight.is_cpu
+
+
+def test_the_script_may_write_to_a_streamed_weight_as_soon_as_a_call_has_ended(rig, gpu):
+    model = autoplace.attach(
+        nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).requires_grad_(False), gpu, stream=True
+    )
+    with no_races(rig):
+        result = model(torch.ones(4, device=gpu, requires_grad=True))
+        model[2].bias.add_(1)
+        result.sum().backward()
+        model[1].weight.add_(1)

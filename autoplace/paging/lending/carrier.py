@@ -127,9 +127,9 @@ class Carrier:
         note_source(storage_api.storage_of(target), source_of(storage_api.storage_of(source)))
         with ledger.lock:
             old, new = (ledger.pages.get(storage_api.key_of(each)) for each in (source, target))
-            if old is not None and new is not None and (old.is_weight or old.stays is not None):
+            if old is not None and new is not None and new.state is HERE and (old.is_weight or old.stays is not None):
                 new.take_role_of(old)
-                if old.stays is False and new.state is HERE:
+                if old.stays is False:
                     with contextlib.suppress(HostIsFull):
                         ledger.cards[new.index].save(new)
                 ledger.cards[new.index].schedule.relist(new)

@@ -195,8 +195,10 @@ class Lender:
         aliases = Aliases(self._ledger, self._carrier, self.home.device, card.device, written)
         far_args = aliases.lower(args)
         far_kwargs = dict(zip(kwargs, aliases.lower(kwargs.values()), strict=True)) if kwargs else kwargs
-        if operator.is_random or (operator.source is not None and aliases.meets_the_host):
-            with self._drawing_at_home(card) if operator.is_random else self._in_the_scripts_order(card):
+        # A generator that is given advances by itself, whichever card's it is.
+        draws = operator.is_random and not any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values()))
+        if draws or (operator.source is not None and aliases.meets_the_host):
+            with self._drawing_at_home(card) if draws else self._in_the_scripts_order(card):
                 return aliases.lift(self._paged(self._ledger, operator, far_args, far_kwargs, True))
         return aliases.lift(self._paged(self._ledger, operator, far_args, far_kwargs, True))
 

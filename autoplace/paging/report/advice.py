@@ -9,6 +9,7 @@ _SHOWN = 2
 _WORTH_SAYING = 0.1  # of the shortfall
 _NOTABLE = 0.1  # of a step's uploads, or of the devices
 _SMALLER = "Half the tokens or pixels in each sample"
+_STILL_WIDE = 0.7  # if 8 bits would leave more of the bytes, the script has quantised what it can
 _LEAK = 0.01  # of the devices, as growth in one step
 
 
@@ -45,17 +46,15 @@ def _causes(census: Census) -> list[str]:
     if timing is not None and timing.scripts_own > _NOTABLE * census.room:
         lines.append(
             f"The script itself sends {format_size(timing.scripts_own)} to the devices in each step. If that is its "
-            "own offloading or block swapping, turn it off."
+            "own offloading or block swapping, turn it off. If it swaps models to sample, sample less often."
         )
     return lines
 
 
 def _savings(census: Census) -> list[tuple[int, str]]:
     used, narrow = census.in_use, census.in_eight_bits
-    found = [
-        (used[Purpose.FROZEN] - narrow[Purpose.FROZEN], "Frozen weights in 8 bits"),
-        (used[Purpose.STATE] - narrow[Purpose.STATE], "An 8-bit optimizer"),
-    ]
+    changes = {Purpose.FROZEN: "Frozen weights in 8 bits", Purpose.STATE: "An 8-bit optimizer"}
+    found = [(used[kind] - narrow[kind], x) for kind, x in changes.items() if narrow[kind] < _STILL_WIDE * used[kind]]
     if used[Purpose.TRAINED] > used[Purpose.FROZEN]:
         found.append((used[Purpose.GRADIENT] + used[Purpose.STATE], "Training a LoRA in place of all weights"))
     if census.has_graphs and not census.has_backward:

@@ -13,7 +13,7 @@ from autoplace.paging.pager import Pager
 class MeasuredStep(NamedTuple):
     seconds: float
     waiting: float | None  # seconds, on the device that waited longest; None if it cannot time its events
-    work: dict[torch.device, float]  # each device's share, by the sizes of its operators
+    work: dict[torch.device, float]  # each device's share, of the arithmetic
     operators: int
     uploaded: int  # bytes
     downloaded: int
@@ -39,7 +39,7 @@ class Stopwatch:
         def total(field: str) -> int:
             return int(sum(rise(field, index) for index in cards))
 
-        computed = {card.device: rise("computing", index) for index, card in cards.items()}
+        computed = {card.device: rise("flops", index) for index, card in cards.items()}
         work = {device: own / sum(computed.values()) for device, own in computed.items() if own > 0}
         amounts = map(total, ("position", "uploaded", "downloaded", "read", "scripts_own"))
         return MeasuredStep(seconds, waiting and min(waiting, seconds), work, *amounts)

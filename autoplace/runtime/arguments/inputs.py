@@ -43,6 +43,7 @@ class Inputs(Mover):
             reason = tuple.__new__(Reason, ("input", self.state, name))  # skips a call of Python code
             self._tensors[id(tensor)] = tensor, self.call.copies.fetch(tensor, self.device, reason), reason
             self._tensors[id(tensor)][1].lent += 1
+            links.suspend(self._tensors[id(tensor)][1].copy)
         return self._tensors[id(tensor)][1].copy
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
@@ -75,6 +76,7 @@ class Inputs(Mover):
         if self._mutable:
             self._update_containers(results)
         if _may_be_kept(self.call):
+            links.update_all()
             for source, cached, _ in self._tensors.values():
                 links.add(source, cached.copy, self.state.label)
 
@@ -162,6 +164,8 @@ class Results(Mover):
         self._from_host = call.copies.reached_host or CPU in state.scan.devices or device == state.options.outputs
         self._arguments = arguments
         self._given: set[int] | None = None
+        self._whole: Any = None
+        self._returned: set[int] | None = None  # the ids of its tensors
         self._rebuilt: list[tuple[Any, Any, Kind, Items]] = []  # innermost first
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
@@ -194,12 +198,29 @@ class Results(Mover):
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         if tensor.is_cpu and not self._from_host:
             return tensor
+        if (base := tensor_api.view_base(tensor)) is not tensor and self._is_returned_too(base, tensor):
+            view = aliases.same_view(self._move_tensor(base, name), base, tensor)
+            if view is not tensor:
+                return view
         copy = self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
         if _may_be_kept(self.call):
             links.add(tensor, copy, self.state.label)
             if tensor_api.view_base(tensor).grad_fn is None:
                 self.call.copies.returned.append(weakref.ref(copy))
         return copy
+
+    def move_result(self, result: Any) -> Any:
+        self._whole, self._returned = result, None
+        try:
+            return self.move(result, "output")
+        finally:
+            self._whole = None  # or it would look as if the model had kept it
+
+    def _is_returned_too(self, base: torch.Tensor, view: torch.Tensor) -> bool:
+        """Then the caller's view must be one of the caller's base."""
+        if self._returned is None:
+            self._returned = set(map(id, containers.tensors_in(self._whole)))
+        return id(base) in self._returned and base.is_contiguous() and base.requires_grad == view.requires_grad
 
     def _looks_into(self, value: object) -> bool:
         """An object that the caller passed in is state, such as a cache, and keeps its identity."""

@@ -1,7 +1,7 @@
 """Keeps a copy and its source alike after the call that made the copy, for as long as both live.
 
 On one device they would be one tensor. A module may keep an argument and write to it in a later call, so links are
-brought up to date as each outermost call begins and ends. A caller may write to a returned buffer at any time, so such
+brought up to date around each call that crosses devices. A caller may write to a returned buffer at any time, so such
 a copy becomes a `Linked` tensor, which does that around each of its operators.
 
 A link keeps no memory alive.
@@ -46,7 +46,6 @@ class _End(Whereabouts):
 class _Link:
     def __init__(self, source: Tensor, copy: Tensor, label: str) -> None:
         self.source, self.copy, self.label = _End(source), _End(copy), label
-        self.follows_source = not torch.is_grad_enabled()  # or a graph may have saved the copy, and needs it as it is
         self.updates_itself = False
 
     def is_alive(self) -> bool:
@@ -54,7 +53,7 @@ class _Link:
 
     def update(self, copy_was_written: bool = False) -> None:
         copy_was_written |= self.copy.was_written()
-        if not (copy_was_written or (self.follows_source and self.source.was_written())):
+        if not (copy_was_written or self.source.was_written()):
             return
         try:
             with transfer.outside_the_model():
@@ -119,11 +118,17 @@ def add(source: Tensor, copy: Tensor, label: str) -> None:
         _links[tensor_api.memory_of(copy)] = _Link(source, copy, label)
 
 
+def suspend(copy: Tensor) -> None:
+    """A running module has been given the copy, and its writes come back when it returns."""
+    if _links:
+        _links.pop(tensor_api.memory_of(copy), None)
+
+
 def hand_over(copy: Tensor) -> None:
     """For a result, once the call has let go of everything. If its source is still alive, the model holds it."""
     link = _links.get(tensor_api.memory_of(copy))
     if link is not None and link.is_alive() and type(copy) is Tensor:
-        link.follows_source = link.updates_itself = True
+        link.updates_itself = True
         copy.__class__ = Linked
 
 

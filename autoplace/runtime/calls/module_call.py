@@ -218,6 +218,8 @@ class _ModuleCall:
 
     def _move_inputs(self, home: torch.device) -> tuple[Args, Kwargs]:
         call, state = self._call, self._state
+        if not (call.regions.open or call.regions.replaying):
+            links.update_all()
         defer_metadata = self._repairs and _may_read_metadata(state, *self._given)
         inputs = self._inputs = Inputs(call, state, home, defer_metadata)
         call.undo.append(inputs.release)
@@ -259,7 +261,7 @@ class _ModuleCall:
             if outer.watched or destination:
                 result = self._inputs.with_originals(result)
         if results is not None:
-            result = results.move(result, "output")
+            result = results.move_result(result)
             if self._repairs and outer.state is None:
                 result = results.with_kept_objects(result)
         if (

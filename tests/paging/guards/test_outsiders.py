@@ -313,3 +313,12 @@ def test_torchscript_fuses_nothing_on_a_paged_gpu(rig):
     with autoplace.enable():
         assert not torch._C._jit_can_fuse_on_gpu()
     assert torch._C._jit_can_fuse_on_gpu()
+
+
+@pytest.mark.gpu
+def test_zeros_that_have_no_memory_are_no_pages():
+    with autoplace.enable({0: 256 << 20}):
+        x = torch.ones(1024, 1024, device=0, requires_grad=True)
+        MODE.ledger.wake()
+        (gradient,) = torch.autograd.grad(x.abs().sum(), x, create_graph=True)
+        exactly(torch.autograd.grad(gradient.sum() + x.sum(), x)[0], torch.ones(1024, 1024))

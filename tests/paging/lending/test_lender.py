@@ -13,6 +13,7 @@ import autoplace
 from autoplace._torch import operator_api, storage_api
 from autoplace.paging.lending.carrier import Carrier
 from autoplace.paging.mode import MODE
+from autoplace.testing._machine import machine
 from tests.paging.support import (
     KIB,
     SPEEDS,
@@ -91,6 +92,18 @@ def test_there_is_one_stream_of_random_numbers():
             first = torch.rand(8, device=0)
         assert card_of(first) == index and torch.equal(own, torch.sim.get_rng_state(1))
         return first, torch.rand(8, device=0), torch.sim.get_rng_state(0)
+
+    exactly(draws(1), draws(0))
+
+
+def test_the_default_generator_advances_when_it_is_given():
+    def draws(index):
+        generator = torch.Generator("sim:0").manual_seed(0)
+        own, machine.cards[0].generator = machine.cards[0].generator, generator
+        with seated_on(index):
+            results = [torch.rand(8, device=0, generator=generator) for _ in range(2)]
+        machine.cards[0].generator = own
+        return results
 
     exactly(draws(1), draws(0))
 

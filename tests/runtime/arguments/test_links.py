@@ -119,3 +119,30 @@ def test_layers_that_fetch_their_own_weights_compute_where_their_input_is(rig):
     assert set(seen) == {rig.b}
     autoplace.attach(model, "cpu")(x)
     assert seen[-1].type == "cpu"
+
+
+def test_the_parent_sees_a_write_to_what_its_child_has_kept(rig):
+    def parent(m, x):
+        hidden = x + 1
+        return m.b(hidden) + m.b(x) + hidden
+
+    on_both(rig, Pair(parent, b=Layer(keeps_and_decays)), lambda model, x: model(x))
+
+
+def test_a_kept_argument_follows_its_source(rig):
+    def drive(model, x):
+        model(x)
+        x.add_(1)
+        return model(x * 2)
+
+    child = Layer(lambda m, x: m.project(x + vars(m).setdefault("kept", x)))
+    on_both(rig, Pair(lambda m, x: m.b(x), b=child), drive)
+
+
+def test_a_result_and_its_view_still_share_memory(rig):
+    def drive(model, x):
+        view, whole = model(x)
+        whole.mul_(2)
+        return view, torch.autograd.grad(view.sum(), model.a.weight)
+
+    on_both(rig, Pair(lambda m, x: (lambda y: (y[0], y))(m.b(m.a(x)))), drive)
