@@ -37,6 +37,7 @@ from autoplace.paging.readings import Listener
 from autoplace.paging.training import Training
 
 _KEPT = "_autoplace_kept"  # a storage that must stay has this attribute
+_UNSEEN = 0.1  # of the budget, in no storage that Python lists, is worth thawing the frozen objects for
 _SMALLEST_CREDIT = 1 / 64  # of the budget, so that a nearly full device is not asked at every operator
 
 
@@ -180,29 +181,27 @@ class Ledger:
         False if no new page was found.
         """
         cluttered, has_found = [card for card in cards if is_last_resort or card.is_cluttered()], False
-        while cluttered:
-            if not any([card.follow_smaller() for card in cluttered]):  # noqa: C419 - each card must be asked
-                if not gc.get_freeze_count():
-                    break
-                gc.unfreeze()
+        while any([card.follow_smaller() for card in cluttered]):  # noqa: C419 - each card must be asked
             has_found |= self.find_pages()
             cluttered = [card for card in cluttered if card.is_cluttered()]
+        if cluttered and gc.get_freeze_count() and any(map(self._has_unseen, cluttered)):
+            gc.unfreeze()
+            has_found |= self.find_pages()
         for card in cluttered:
             card.accept_clutter()
         return has_found
 
+    def _has_unseen(self, card: Card) -> bool:
+        own = {storage_api.key_of_storage(x): x for x in _storages() if x.device == card.device}
+        followed = self.pages.keys() | card.nursery.members.keys()
+        small = sum(storage_api.size_of(storage) for key, storage in own.items() if key not in followed)
+        return card.other - small > _UNSEEN * card.budget
+
     def find_pages(self) -> bool:
         """Adopt every storage that Python knows of. False if none was new."""
         before = len(self.pages)
-        found = gc.get_objects()
-        kinds = {kind for kind in set(map(type, found)) if issubclass(kind, (Tensor, UntypedStorage))}
-        with operator_api.unobserved():
-            for each in [each for each in found if type(each) in kinds]:
-                if isinstance(each, UntypedStorage):
-                    self.adopt(each, is_new=False)
-                elif storage_api.is_initialised(each):
-                    for tensor in storage_api.dense_parts([each, *storage_api.gradient_of(each)]):
-                        self.adopt(storage_api.storage_of(tensor), is_new=False)
+        for storage in _storages():
+            self.adopt(storage, is_new=False)
         for card in self.cards.values():
             card.measure()
         return len(self.pages) > before
@@ -392,3 +391,15 @@ class Ledger:
             self.cards.clear()
             self.credits = collections.defaultdict(int, {-1: math.inf})
             self.host = Host(self.host.limit)
+
+
+def _storages() -> list[UntypedStorage]:
+    found, storages = gc.get_objects(), []
+    kinds = {kind for kind in set(map(type, found)) if issubclass(kind, (Tensor, UntypedStorage))}
+    with operator_api.unobserved():
+        for each in [each for each in found if type(each) in kinds]:
+            if isinstance(each, UntypedStorage):
+                storages.append(each)
+            elif storage_api.is_initialised(each):
+                storages += map(storage_api.storage_of, storage_api.dense_parts([each, *storage_api.gradient_of(each)]))
+    return storages

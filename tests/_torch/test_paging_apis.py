@@ -15,6 +15,8 @@ STORAGE_METHODS = {*storage_api.READERS, *storage_api.WRITERS, *storage_api.TAKE
 GUARDED = [
     *((torch.UntypedStorage, name) for name in sorted(STORAGE_METHODS)),
     *storage_api.EXPORTERS,
+    (torch._C.ScriptModule, "save"),
+    (torch._C.ScriptModule, "save_to_buffer"),
     (torch.serialization, storage_api.OPENS_FOR_SAVE),
     (torch.optim.Optimizer, optimizer_api.GROUPING),
     (torch.distributed, replica_api.BROADCAST),
@@ -39,8 +41,12 @@ def test_what_is_guarded_exists(owner, name):
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
-    [(dispatch_stack, "push", lambda mode: None), (storage_api, "key_of", id), (storage_api, "_use_count", bool)],
-    ids=["push", "key_of", "use_count"],
+    [
+        (dispatch_stack, "push", lambda mode: None),
+        (storage_api, "key_of", id),
+        (storage_api, "with_geometry", torch.as_strided),
+    ],
+    ids=["push", "key_of", "with_geometry"],
 )
 def test_paging_refuses_a_torch_that_has_changed(owner, name, broken, monkeypatch):
     monkeypatch.setattr(proofs.PAGING, "proven", False)
@@ -119,3 +125,9 @@ def test_a_storage_can_show_other_memory():
     shell = storage_api.shell_at(other.data_ptr(), other.device, other.nbytes)
     storage_api.swap_memory(tensor.untyped_storage(), shell)
     assert torch.equal(tensor, other) and storage_api.size_of(shell) == 0
+
+
+def test_the_tensors_on_a_storage_are_counted():
+    tensor = torch.ones(2)
+    view = tensor[1:]
+    assert storage_api.tensors_on(view.untyped_storage()) == 2

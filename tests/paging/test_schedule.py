@@ -9,6 +9,7 @@ from torch import nn
 
 import autoplace
 from autoplace.paging.mode import MODE
+from autoplace.paging.readings import Listener
 from autoplace.paging.schedule import costs, recording
 from autoplace.paging.schedule.cursor import Cursor
 from autoplace.paging.schedule.recording import Recording
@@ -28,6 +29,7 @@ def stack(share, trains=False):
 
 
 def steady(sim, step, repeats=3):
+    MODE.ledger.listener = Listener()  # the report would wait for the device, to time the first steps
     for _ in range(repeats):
         step()
     with sim.timeline(**SPEEDS) as line:
