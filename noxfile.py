@@ -164,8 +164,13 @@ def install(session, source):
             (requirement,) = map(str, Path(folder).glob("*.whl"))
         session.install(*PINNED, requirement)
         session.run("python", "-c", first_snippet())
+        session.run("autoplace", "run", "python", str(ROOT / "examples/one_large_card.py"))
         session.install(*PINNED, "transformers")
         session.run("python", "-c", "import transformers; transformers.LlamaConfig().save_pretrained('llama')")
         session.run("autoplace", "plan", "llama", "--memory", "16GiB,16GiB", "-o", "plan.json")
         session.run("python", "-c", "import autoplace; assert autoplace.Plan.load('plan.json').device_map")
+        session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "autoplace")
+        session.run(
+            "python", "-c", "import sys, torch; assert '_autoplace_start' not in sys.modules", env={"AUTOPLACE": "1"}
+        )
     shutil.rmtree(session.virtualenv.location)

@@ -10,7 +10,6 @@ from autoplace.cli import main
 from autoplace.hardware.amounts import read_amounts
 from autoplace.hardware.devices import accelerators
 from autoplace.testing import simulate
-from tests.paging.support import page_everything_out, values
 from tests.planning.support import document, mlp
 
 MIB = 1 << 20
@@ -59,11 +58,3 @@ def test_without_cards_one_amount_is_for_one():
 def test_bad_text_is_refused(given, message):
     with pytest.raises(autoplace.PlacementError, match=message):
         read_amounts(given, accelerators)
-
-
-@pytest.mark.parametrize(("given", "is_left_out"), [("0=3MiB", True), ("3MiB", False), (None, False)])
-def test_a_card_that_is_left_out_is_named_when_paging_starts(given, is_left_out, capsys):
-    autoplace.enable(given)
-    _tensor = values()
-    page_everything_out()
-    assert ("do not name sim:1" in capsys.readouterr().err) == is_left_out

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainingArguments
 import autoplace
 from tests import tiny
 from tests.integration.support import devices_of, fails_when_placed_by_hand, lora, small_devices, text_batch, twins
+from tests.paging.support import card_of
 from tests.rig import CPU, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*map")
@@ -103,8 +104,8 @@ def test_auto_fine_tunes_every_weight_on_devices_that_cannot_hold_the_state(rig,
             trainer_for(copy.deepcopy(model), one_device=True).train()
         gc.collect()
         trainer = trainer_for(autoplace.attach(model, "auto"))
-        got = losses(trainer)
-    assert trainer.model_wrapped is model and len(set(devices_of(model).values())) == count
+        got, cards = losses(trainer), set(map(card_of, model.parameters()))
+    assert trainer.model_wrapped is model and len(cards) == count
     same(got, losses(trainer_for(whole, one_device=True)))
     same(model.state_dict(), whole.state_dict())
 

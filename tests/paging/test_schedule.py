@@ -98,7 +98,7 @@ def test_adamw_moves_each_page_once(has_buckets, monkeypatch):
     sim, model, x = stack(1, trains=True)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     model(x).sum().backward()
-    assert (sum(steady(sim, optimizer.step, repeats=2).uploaded.values()) <= 4 * WEIGHTS) == has_buckets
+    assert (sum(steady(sim, optimizer.step, repeats=5).uploaded.values()) <= 4 * WEIGHTS) == has_buckets
 
 
 def test_a_wrong_schedule_costs_only_time(monkeypatch):
