@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+from autoplace._torch import storage_api
 from autoplace.auto import models as auto_models
 from autoplace.auto import session
 from autoplace.paging.pager import Pager
@@ -53,11 +54,19 @@ def fresh_start(request):
         torch.get_device_module(torch.accelerator.current_accelerator()).set_device(0)
 
 
+def empty_what_is_out(ledger):
+    """A tensor may outlive its test. It must not point at a host copy that is gone when a later test pages it."""
+    for page in list(ledger.pages.values()):
+        if page.shell is not None and not storage_api.size_of(page.shell) and (storage := page()) is not None:
+            storage_api.swap_memory(storage, page.shell)
+
+
 @pytest.fixture(autouse=True)
 def no_paging_left_on():
     """Paging is for the whole process, and a test may end with more tensors than its devices hold."""
     yield
     if session.Session.current is not None:
+        empty_what_is_out(session.Session.current._pager._ledger)
         session.Session.current._pager.switch_off()
         session.Session.current._close()
         for finalizer in auto_models._finalizers.values():
