@@ -42,14 +42,19 @@ class Entry(Method):
 
 def _in_steps(steps: Generator[Any, Any, Any], run: Callable[[GeneratorStep], Any]) -> Generator[Any, Any, Any]:
     """A generator's body runs after its call has returned, so each step is a call of its own."""
-    sent = None
+    step = GeneratorStep(steps.send, None)
     try:
         while True:
             try:
-                value = run(GeneratorStep(steps.send, sent))
+                value = run(step)
             except StopIteration as stop:
                 return stop.value
-            sent = yield value
+            try:
+                step = GeneratorStep(steps.send, (yield value))
+            except GeneratorExit:
+                raise
+            except BaseException as error:  # the caller has thrown it, and the body may catch it
+                step = GeneratorStep(steps.throw, error)
     finally:
         steps.close()
 

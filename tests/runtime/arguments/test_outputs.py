@@ -124,3 +124,19 @@ def test_submodules_named_like_entry_methods_are_left_as_modules():
     model = autoplace.attach(nn.Transformer(4, 2, 1, 1, 4, batch_first=True))
     assert isinstance(model.encoder, nn.TransformerEncoder)
     assert model.generate_square_subsequent_mask(2).shape == (2, 2)
+
+
+def test_an_entry_method_catches_what_is_thrown_into_it(rig):
+    class Patient(Codec):
+        def generate_stream(self, x):
+            try:
+                yield x
+            except TimeoutError:
+                yield self.encode_rows(x)
+
+    model, x = Patient(), rows()
+    stream = placed(model, split(rig)).generate_stream(x.to(rig.a))
+    next(stream)
+    same(stream.throw(TimeoutError()), model.encode_rows(x))
+    with pytest.raises(KeyError):
+        stream.throw(KeyError())
