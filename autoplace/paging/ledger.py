@@ -78,7 +78,6 @@ class Ledger:
         self.twins = TwinTable()
         self.lender: Lending | None = None  # once another card has been borrowed
         self.limits, self._speeds = dict(limits), dict(speeds)
-        self.names_several = len(self.limits.keys() - {None}) > 1  # cards
         self._good_links: set[tuple[torch.device, torch.device]] = set()
         self._has_run_a_collective = False
         self._numbers = itertools.count(1)
@@ -91,7 +90,7 @@ class Ledger:
             self._speeds.update(speeds)
             if limits:
                 self.limits = {**self.limits, **limits}
-                self.host.limit, self.names_several = self.limits.get(None), len(self.limits.keys() - {None}) > 1
+                self.host.limit = self.limits.get(None)
                 for index, card in self.cards.items():
                     card.capacity.limit, self.credits[index] = self.limit_of(index), 0
                     card.capacity.read()
@@ -233,6 +232,10 @@ class Ledger:
         card.add(page, is_new)
         self.origins.note(page, card.budget, is_new or was_young)
         return page
+
+    def named_cards(self) -> set[int]:
+        """Those that the limits name."""
+        return {index for index in self.limits if index is not None}
 
     def is_young(self, key: int) -> bool:
         return any(key in card.nursery.members for card in list(self.cards.values()))

@@ -64,9 +64,10 @@ def force(card: Card, nbytes: int, held: Held) -> bool:
 
 def leave_to_driver(card: Card, held: Held) -> None:
     """Free memory for a library that allocates for itself."""
-    make(card, min(_FOR_A_LIBRARY, card.budget // 8), held)
+    nbytes = min(_FOR_A_LIBRARY, card.budget // 8)
+    make(card, nbytes, held)
     card.capacity.empty_cache()
-    if card.capacity.nbytes - card.capacity.reserved() < min(_FOR_A_LIBRARY, card.budget // 8):  # it is in fragments
+    if card.capacity.nbytes - card.capacity.reserved() < nbytes:  # it is in fragments
         clear(card, held)
         card.capacity.empty_cache()
 

@@ -32,7 +32,7 @@ def has_other_ranks() -> bool:
 
 def objection(ledger: Ledger, home: torch.device, device: torch.device) -> str | None:
     """Why the card cannot help, as the end of a sentence. The checks that open it come last."""
-    named = ledger.limits.keys() - {None}
+    named = ledger.named_cards()
     if named and device.index not in named:
         return "the memory limits do not name it"
     if has_other_ranks():

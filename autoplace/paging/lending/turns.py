@@ -150,7 +150,7 @@ class Turns:
         if model.loads:
             is_due, is_short = is_outdated, True
         else:
-            is_for_speed = self._ledger.names_several and torch.is_grad_enabled() and model.dealt_for is None
+            is_for_speed = model.dealt_for is None and torch.is_grad_enabled() and len(self._ledger.named_cards()) > 1
             is_due = (is_short and model.calls >= model.next_try) or is_for_speed
         if not is_due:
             return None

@@ -21,9 +21,6 @@ class Twin(weakref.ref[UntypedStorage]):
     far: dict[int, Tensor]  # by card: a tensor that starts where its storage does
     has_crossed: bool
 
-    def is_on(self, index: int, home: int) -> bool:
-        return self.is_home if index == home else index in self.far
-
 
 class TwinTable:
     def __init__(self) -> None:
