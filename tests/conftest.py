@@ -1,5 +1,6 @@
 """Gives the tests their devices: simulated ones by default, CUDA ones under `-m gpu`."""
 
+import gc
 import os
 import re
 
@@ -13,6 +14,7 @@ from autoplace.auto import session
 from autoplace.paging.pager import Pager
 from autoplace.runtime.repair import everywhere
 from autoplace.testing import simulate
+from autoplace.testing._machine import machine
 
 pytest.register_assert_rewrite("tests.rig")
 
@@ -47,8 +49,15 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def fresh_start(request):
+    """What earlier tests left behind is hidden from paging's searches, and takes no room on the simulated devices.
+
+    The collector is spared all that the libraries hold, too, which it would otherwise walk at each `gc.collect()`.
+    """
+    gc.collect()
+    gc.freeze()
     torch.manual_seed(0)
     if not wants_gpu(request.config):
+        machine.cards.clear()
         simulate(SIMULATED_DEVICES)
     if torch.accelerator.is_available():
         torch.get_device_module(torch.accelerator.current_accelerator()).set_device(0)

@@ -17,7 +17,6 @@ import autoplace
 from examples import captioned_images, toy_flux2
 from tests import tiny
 from tests.integration.test_ddp import free_port
-from tests.quick_gc import quick_collections  # noqa: F401
 from tests.rig import CPU, MISMATCH, gradients, on, same
 
 EXAMPLES = Path(toy_flux2.__file__).parent

@@ -12,7 +12,6 @@ import autoplace
 from autoplace.interop.quantised import stored_bytes
 from tests import tiny
 from tests.integration.support import complete, devices_of, flux2_step, lora, text_batch
-from tests.quick_gc import quick_collections  # noqa: F401
 from tests.rig import CPU, MISMATCH, gradients, on, same
 from tests.streaming.support import no_races
 

@@ -1,22 +1,6 @@
-import gc
-
 import pytest
 
 from autoplace._torch import storage_api
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_searches():
-    """Paging searches Python's objects when it starts, and would walk all that the libraries hold each time."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.fixture(autouse=True)
-def empty_devices(fresh_start):
-    gc.collect()
 
 
 @pytest.fixture(params=["mirrored", "empty"])

@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks import catalogue
 from benchmarks.catalogue_models import TRANSFORMERS, build
-from tests.quick_gc import quick_collections  # noqa: F401
 
 SAMPLE_SIZE = 8
 

@@ -34,11 +34,9 @@ def company(request, monkeypatch):
 
 
 @pytest.fixture
-def nothing_frozen():
-    """The planner finds a stranger's dict through the collector, from which `quick_collections` hides it."""
+def nothing_frozen(fresh_start):
+    """The planner finds a stranger's dict through the collector, from which `fresh_start` hides it."""
     gc.unfreeze()
-    yield
-    gc.freeze()
 
 
 class Stateful(nn.Module):

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from tests.bodies import Layer, Pair, mode_is_on, placed, rows, split
-from tests.quick_gc import quick_collections  # noqa: F401
 from tests.rig import same
 
 

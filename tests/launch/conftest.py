@@ -1,1 +1,0 @@
-from tests.paging.conftest import empty_devices, quick_searches  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.quick_gc import quick_collections  # noqa: F401
