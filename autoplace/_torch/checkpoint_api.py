@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils import checkpoint as torch_checkpoint
 from autoplace._torch import autograd_api
 from autoplace._torch.autograd_api import context_in, outside_custom_function
 from autoplace._torch.support import find
+from autoplace.diagnostics.frames import stack
 
 saved_tensor_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 nodes_made = find("torch._C._autograd:_get_sequence_nr")
@@ -71,10 +73,15 @@ class Checkpoint:
                 states[torch.device(context.device_type, index)] = state
         return states
 
-    def arguments(self) -> dict[int, torch.Tensor]:
-        """By position, those that a reentrant recomputation gets as detached tensors."""
+    def arguments(self) -> dict[int, object]:
+        """By position, those that its recomputation gets as detached tensors."""
         context = self.holder
-        return dict(zip(context.tensor_indices, context.to_save, strict=True)) if self.reentrant else {}
+        if self.reentrant:
+            return dict(zip(context.tensor_indices, context.to_save, strict=True))
+        if len(_all_saved_tensor_hooks()) < 2:  # only another's hooks, around its own, detach them
+            return {}
+        given = _arguments_of(context)
+        return dict(enumerate(given, -len(given)))  # from the end, since some versions put the keywords first
 
     def check_once_per_pass(self, lock: Any) -> None:
         """torch fetches a recomputation's inputs before it and checks its tensors after it. Both work only once."""
@@ -100,6 +107,16 @@ class Checkpoint:
 
 def is_checkpointing(frame: FrameType) -> bool:
     return frame.f_globals is _CHECKPOINTING
+
+
+def _arguments_of(holder: object) -> Sequence[object]:
+    """A non-reentrant region is set up by a generator, which waits in `checkpoint`'s frame while the region runs."""
+    for frame in filter(is_checkpointing, stack()):
+        for generator in filter(inspect.isgenerator, frame.f_locals.values()):
+            variables = inspect.getgeneratorlocals(generator)
+            if any(value is holder for value in variables.values()):
+                return variables["args"]  # type: ignore[no-any-return]
+    return ()
 
 
 def running_checkpoints(frames: Iterable[FrameType]) -> Iterator[Checkpoint]:

@@ -43,9 +43,14 @@ def claim_of(tensor: torch.Tensor) -> Claim:
 
 
 def choose_device(claims: Sequence[tuple[Device, Claim]], preferred: object) -> Device | torch.device:
-    """Where most bytes of the anchors are, else the accelerator with most bytes of all."""
-    anchors = [each for each in claims if each[1].is_anchor]
+    """Where most bytes of the anchors are, else the accelerator with most bytes of all.
+
+    A weight on the host anchors nothing that outweighs it. Less crosses that way, and the result stays off the CPU.
+    """
+    on_accelerators = [each for each in claims if each[0] != CPU]
+    outweighing = sum(claim.nbytes for _, claim in on_accelerators)
+    anchors = [(x, claim) for x, claim in claims if claim.is_anchor and (x != CPU or claim.nbytes >= outweighing)]
     held: dict[Device, int] = {}
-    for device, claim in anchors or [each for each in claims if each[0] != CPU]:
+    for device, claim in anchors or on_accelerators:
         held[device] = held.get(device, 0) + claim.nbytes
     return max(held, key=lambda device: (held[device], device == preferred), default=CPU)

@@ -8,7 +8,15 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from autoplace._torch import autograd_api, checkpoint_api, compiler_api, dispatch_api, module_api, tensor_api
+from autoplace._torch import (
+    autograd_api,
+    checkpoint_api,
+    compiler_api,
+    dispatch_api,
+    graph_random_api,
+    module_api,
+    tensor_api,
+)
 from autoplace.diagnostics import frames
 from tests.rig import needs_torchscript
 
@@ -168,3 +176,13 @@ def test_a_running_checkpoint_can_be_found_and_wrapped(reentrant, preserve):
     sum(checkpoint(region, x, use_reentrant=reentrant, preserve_rng_state=preserve) for _ in range(2)).sum().backward()
     assert marks[0] is None and marks[1] != marks[2] and None not in marks[1:]
     assert len(passes) == 2 and -1 not in passes
+
+
+def test_a_graph_saves_and_replays_random_state_through_two_kernels(monkeypatch):
+    for operator in graph_random_api._OPERATORS:
+        monkeypatch.setattr(operator, "py_kernels", dict(operator.py_kernels))
+        monkeypatch.setattr(operator, "_dispatch_cache", {})
+    seen, (save, replay) = [], graph_random_api._OPERATORS
+    graph_random_api.wrap_kernels(lambda kernel: lambda *args: seen.append(len(args)) or kernel(*args))
+    state, drawn = save(torch.ops.aten.rand_like.default, torch.ones(4))
+    assert torch.equal(replay(state, torch.ops.aten.rand_like.default, torch.ones(4)), drawn) and seen == [2, 3]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import autoplace
 from tests import tiny
@@ -112,13 +113,27 @@ def test_dropout_under_checkpointing_is_right_in_compiled_blocks(rig, backend):
     same(gradients(model), gradients(plain))
 
 
-def test_dropout_under_checkpointing_is_refused_in_one_graph(rig, backend):
-    """There, torch would rewind the current device's random stream for a draw on another."""
-    rig.accelerators(2)
-    model = flux2_with_dropout(rig)
-    model.enable_gradient_checkpointing()
-    with pytest.raises(autoplace.PlacementError, match="each block"):
-        flux2_step(torch.compile(model, backend=backend), on(rig.a, tiny.flux2_inputs()))
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(lambda h, layer=layer: nn.functional.dropout(layer(h)), x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.gpu
+def test_dropout_under_checkpointing_is_right_in_one_graph(backend):
+    """The last mask shows in the result, and so does in the gradient of the last bias if it is replayed."""
+    if not torch.cuda.is_available() or torch.cuda.device_count() < 2:
+        pytest.skip("torch compiles a recomputed draw only for its own kinds of device, and this needs two")
+    model = autoplace.attach(Dropping(), {"layers.0": 0, "layers.1": 1})
+    result = torch.compile(model, backend=backend, fullgraph=True)(torch.randn(1, 64, device=0))
+    with torch.autograd.set_multithreading_enabled(False):  # or each card's thread would have it as its current one
+        result.sum().backward()
+    same(model.layers[1].bias.grad, 2.0 * (result[0] != 0))
 
 
 class Residual(nn.Module):

@@ -285,7 +285,7 @@ def test_a_shallow_copy_runs_its_own_weights(rig, part):
         twin = copy.copy(each.b if part == "a child" else each)
         twin._parameters = {name: 2 * weight for name, weight in twin._parameters.items()}
         twin._modules = dict(zip(twin._modules, reversed(twin._modules.values()), strict=True))
-        seen.append([twin(x), each(x)])
+        seen.append([twin.forward(x) if part != "a child" else None, twin(x), each(x)])
     same(*seen)
 
 

@@ -1,5 +1,7 @@
 """Tensors that share memory."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,39 @@ def overlap(left: Tensor, right: Tensor) -> bool:
         marks = torch.zeros(left.untyped_storage().nbytes() // left.element_size(), dtype=torch.bool, device=CPU)
         marks.as_strided(left.shape, left.stride(), left.storage_offset()).fill_(True)
         return bool(marks.as_strided(right.shape, right.stride(), right.storage_offset()).any())
+
+
+def common_bases(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """By id, for tensors that may overlap another, one tensor of which they can all be views."""
+    by_memory: dict[object, dict[int, Tensor]] = {}
+    for tensor in tensors:
+        if type(tensor) in tensor_api.PLAIN and tensor_api.has_memory(tensor) and tensor.numel():
+            by_memory.setdefault((tensor_api.memory_of(tensor), tensor.dtype), {})[id(tensor)] = tensor
+    bases = {}
+    for group in by_memory.values():
+        if len(group) > 1 and (base := _base_of(list(group.values()))) is not None:
+            bases.update(dict.fromkeys(group, base))
+    return bases
+
+
+def _base_of(views: list[Tensor]) -> Tensor | None:
+    """None if they lie apart. With gradients it is the tensor that they were taken from, which has their history."""
+    spans = sorted(map(_span, views))
+    if all(left[1] <= right[0] for left, right in itertools.pairwise(spans)):
+        return None
+    start, end = spans[0][0], max(end for _, end in spans)
+    bases = [tensor_api.view_base(view) for view in views if view.requires_grad] or views
+    covering = [x for x in bases if x.dtype == views[0].dtype and _span(x)[0] <= start and end <= _span(x)[1]]
+    whole = next(filter(Tensor.is_contiguous, covering), None)
+    if whole is None and not bases[0].requires_grad:
+        return views[0].as_strided((end - start,), (1,), start)
+    return whole
+
+
+def _span(view: Tensor) -> tuple[int, int]:
+    """Its first element in its storage, and the one after its last."""
+    start = int(view.storage_offset())
+    return start, start + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True)) + 1
 
 
 def same_view(source: Tensor, copy: Tensor, view: Tensor) -> Tensor:

@@ -79,6 +79,8 @@ class Inputs(Mover):
             links.update_all()
             for source, cached, _ in self._tensors.values():
                 links.add(source, cached.copy, self.state.label)
+                if self.state.scan.holds_user_code and not self.state.scan.unwatchable:
+                    self.call.copies.lent_to.append((cached.memory, self.state.module))
 
     def _update_containers(self, results: Results | None) -> None:
         originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}
@@ -165,7 +167,7 @@ class Results(Mover):
         self._arguments = arguments
         self._given: set[int] | None = None
         self._whole: Any = None
-        self._returned: set[int] | None = None  # the ids of its tensors
+        self._bases: dict[int, torch.Tensor] | None = None  # by id, for those of its tensors that overlap
         self._rebuilt: list[tuple[Any, Any, Kind, Items]] = []  # innermost first
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
@@ -198,7 +200,9 @@ class Results(Mover):
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         if tensor.is_cpu and not self._from_host:
             return tensor
-        if (base := tensor_api.view_base(tensor)) is not tensor and self._is_returned_too(base, tensor):
+        if self._bases is None:
+            self._bases = aliases.common_bases(containers.tensors_in(self._whole))
+        if (base := self._bases.get(id(tensor), tensor)) is not tensor:
             view = aliases.same_view(self._move_tensor(base, name), base, tensor)
             if view is not tensor:
                 return view
@@ -210,17 +214,11 @@ class Results(Mover):
         return copy
 
     def move_result(self, result: Any) -> Any:
-        self._whole, self._returned = result, None
+        self._whole, self._bases = result, {} if type(result) is torch.Tensor else None
         try:
             return self.move(result, "output")
         finally:
-            self._whole = None  # or it would look as if the model had kept it
-
-    def _is_returned_too(self, base: torch.Tensor, view: torch.Tensor) -> bool:
-        """Then the caller's view must be one of the caller's base."""
-        if self._returned is None:
-            self._returned = set(map(id, containers.tensors_in(self._whole)))
-        return id(base) in self._returned and base.is_contiguous() and base.requires_grad == view.requires_grad
+            self._whole = self._bases = None  # or it would look as if the model had kept them
 
     def _looks_into(self, value: object) -> bool:
         """An object that the caller passed in is state, such as a cache, and keeps its identity."""

@@ -1,8 +1,8 @@
 """Keeps a copy and its source alike after the call that made the copy, for as long as both live.
 
 On one device they would be one tensor. A module may keep an argument and write to it in a later call, so links are
-brought up to date around each call that crosses devices. A caller may write to a returned buffer at any time, so such
-a copy becomes a `Linked` tensor, which does that around each of its operators.
+brought up to date around each call that crosses devices. A caller may write to a returned buffer or to a module's
+attribute at any time, so such a copy becomes a `Linked` tensor, which does that around each of its operators.
 
 A link keeps no memory alive.
 """
@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoplace import transfer
-from autoplace._torch import checkpoint_api, tensor_api
+from autoplace._torch import checkpoint_api, module_api, tensor_api
 from autoplace.errors import PlacementError
 from autoplace.runtime.arguments.whereabouts import Whereabouts, can_be_linked
 from autoplace.structure.containers import tensors_in
@@ -80,7 +80,7 @@ class _Link:
 
 
 class Linked(Tensor):
-    """A result whose source the model still holds. It is an ordinary tensor in all but its class."""
+    """A copy whose source is still held. It is an ordinary tensor in all but its class."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,6 +130,15 @@ def hand_over(copy: Tensor) -> None:
     if link is not None and link.is_alive() and type(copy) is Tensor:
         link.updates_itself = True
         copy.__class__ = Linked
+
+
+def hand_over_if_kept(memory: object, receiver: nn.Module | None) -> None:
+    """For a moved argument, once the call has ended. Anyone may read or write what a module keeps as an attribute."""
+    link = _links.get(memory)
+    for module in receiver.modules() if link is not None and link.is_alive() and receiver is not None else ():
+        for value in (*vars(module).values(), *module_api.own_weights(module)):
+            if type(value) is Tensor and tensor_api.memory_of(value) == memory:
+                value.__class__ = Linked
 
 
 def update_all() -> None:

@@ -7,7 +7,6 @@ and moves its own inputs. What a graph would get silently wrong is refused.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from autoplace.errors import PlacementError
@@ -19,12 +18,7 @@ from autoplace.structure.placement_rule import choose_home
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_DROPOUT_RATES = ("p", "dropout", "attention_dropout", "drop_prob")
 _STREAMED = "A graph cannot stream weights. Compile each block instead, with block.compile()."
-_RECOMPUTED_DROPOUT = (
-    "A split model with dropout and gradient checkpointing would get wrong gradients from one compiled graph. "
-    "Compile each block instead, with block.compile(), or turn one of the two off."
-)
 
 
 def move_inputs(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -43,8 +37,6 @@ def run_entry(
 
     if state.scan.block_orders and state.scan.fetched_to is None:
         _refuse(_STREAMED)
-    if torch.is_grad_enabled():
-        _refuse_recomputed_dropout(module)
     destination: Any = state.options.outputs
     if destination == "caller":
         destination = caller_device(names_of(module, method)[1], args, kwargs) or "stay"
@@ -52,20 +44,6 @@ def run_entry(
     result = function(*args, **kwargs)
     write_back(module, args, kwargs, result)
     return result if isinstance(destination, str) else GraphMover(state, destination, results=True).move(result, "")
-
-
-def _refuse_recomputed_dropout(model: nn.Module) -> None:
-    """Raise if a split model has both dropout and checkpointing.
-
-    In a graph, torch rewinds the current device's generator for a recomputed draw, whichever device draws.
-    """
-    training = [module for module in model.modules() if module.training]
-    if not any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules()):
-        return
-    rates = [getattr(module, name, None) for module in training for name in _DROPOUT_RATES]
-    devices = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
-    if any(isinstance(rate, float) and rate > 0 for rate in rates) and any(each != devices[0] for each in devices):
-        _refuse(_RECOMPUTED_DROPOUT)
 
 
 def _refuse(reason: str) -> None:

@@ -27,6 +27,7 @@ from autoplace.runtime.arguments.moving import all_at, write_back
 from autoplace.runtime.call_state import Call, thread
 from autoplace.runtime.calls import compiled, module_call
 from autoplace.runtime.calls.module_call import Args, Kwargs
+from autoplace.runtime.checkpointing import in_graph
 from autoplace.runtime.modules import scanner
 from autoplace.runtime.modules.state import ATTRIBUTE, ModuleState, restore_state, state_of
 from autoplace.runtime.options import Options
@@ -76,8 +77,8 @@ def call_module(state: ModuleState, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return module_api.call_with_hooks(module, *args, **kwargs)  # type: ignore[arg-type]
     attributes: Any = _NOTHING if module is None else module.__dict__
-    # `copy.copy(module)` shares this wrapper, so the copy would run the original. An extra reference to our replicate
-    # function reveals such a copy.
+    # A module that was given this one's `__dict__` shares this wrapper, and would run the original. An extra reference
+    # to our replicate function reveals such a copy.
     if getrefcount(attributes.get(_REPLICATE)) != _ONE_HOLDER or module is None:
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and state_of(caller) is state:
@@ -195,6 +196,8 @@ def refresh(state: ModuleState) -> None:
     state.options.require_support()  # an unpickled model has not been through `attach` in this process
     if state.root:
         overflow.GUARD.add_user(state.options)
+        in_graph.install()
+        _follow_shallow_copies()
     with _refreshing:
         tree = scanner.scan_tree(state)
         fused: set[int] = set()
@@ -281,6 +284,19 @@ def own_state(module: nn.Module) -> ModuleState | None:
         return state
     Method.rebind_all(module)
     return install(ModuleState(module, state.options, state.path, state.root))
+
+
+@functools.cache
+def _follow_shallow_copies() -> None:
+    """`copy.copy` fills a module in through `__setstate__`. A copy's entry methods could not tell that they are its."""
+    original = nn.Module.__setstate__
+
+    @functools.wraps(original)
+    def set_state(module: nn.Module, attributes: dict[str, Any]) -> None:
+        original(module, attributes)
+        own_state(module)
+
+    nn.Module.__setstate__ = set_state  # type: ignore[method-assign]
 
 
 @stored.function("replicate")

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from autoplace import transfer
@@ -24,6 +23,7 @@ from autoplace.runtime.call_state import Call, Scope, thread
 from autoplace.runtime.checkpointing import turns
 from autoplace.runtime.checkpointing.regions import Region
 from autoplace.runtime.undo import Undo, enter, unwind
+from autoplace.structure.placement_rule import is_weight
 
 
 def require_support() -> None:
@@ -65,7 +65,7 @@ def follow_regions(call: Call, mode: TorchFunctionMode, devices_met: bool = Fals
 def _of_checkpoint(checkpoint: checkpoint_api.Checkpoint, call: Call, mode: TorchFunctionMode) -> Recomputation:
     function, region = checkpoint.recompute, Region(checkpoint.take_random_states())
     given = checkpoint.arguments().items()
-    if weights := [index for index, tensor in given if isinstance(tensor_api.view_base(tensor), nn.Parameter)]:
+    if weights := [index for index, value in given if isinstance(value, torch.Tensor) and is_weight(value)]:
         function = functools.partial(_with_weights, function, weights)
     if not checkpoint.reentrant:
         checkpoint.check_once_per_pass(turns.turn)

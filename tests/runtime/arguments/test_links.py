@@ -61,10 +61,11 @@ def test_a_later_write_to_a_kept_argument_reaches_its_source(rig):
 
 
 def test_writes_to_both_are_refused(rig):
-    model, x = placed(Pair(lambda m, x: m.b(x), b=Layer(keeps_and_decays)), split(rig)), rows().to(rig.a)
+    kept = []
+    model, x = placed(Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: kept.append(x))), split(rig)), rows().to(rig.a)
     model(x)
     x.add_(1)
-    model.b.kept.add_(2)
+    kept[0].add_(2)
     with pytest.raises(autoplace.PlacementError, match="both have been written"):
         model(x)
 
@@ -146,3 +147,48 @@ def test_a_result_and_its_view_still_share_memory(rig):
         return view, torch.autograd.grad(view.sum(), model.a.weight)
 
     on_both(rig, Pair(lambda m, x: (lambda y: (y[0], y))(m.b(m.a(x)))), drive)
+
+
+def test_a_light_weight_on_the_host_keeps_no_work_there(rig):
+    tokens, table = nn.Parameter(torch.randn(2, 4)), nn.Parameter(torch.randn(64, 4))
+    x = rows().to(rig.b)
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        torch.cat([x, tokens])
+    with autoplace.repair():
+        joined, scores = torch.cat([x, tokens]), nn.functional.linear(x, table)
+    same(joined, torch.cat([x.cpu(), tokens]))
+    assert joined.device == rig.b and scores.is_cpu
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x.detach(), lambda x: x[1:]])
+def test_a_kept_argument_and_its_source_agree_outside_any_call(rig, keep):
+    def drive(model, x):
+        model(x)
+        model.b.kept.add_(1)
+        after_a_write = x.clone()
+        x.mul_(2)
+        return after_a_write, model.b.kept.clone()
+
+    on_both(rig, Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: setattr(m, "kept", keep(x)) or x + 1)), drive)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "views",
+    [lambda h: (h[:2], h[1:]), lambda h: (h.T, h[1]), lambda h: (h[1:], h.detach()), lambda h: (h[:, 1:], h[:, :2])],
+)
+def test_overlapping_results_see_each_others_writes(rig, mode, views):
+    def drive(model, x):
+        with mode():
+            first, second = model(x)
+            first.mul_(3)
+        if first.requires_grad:
+            (first.sum() + second.square().sum()).backward()
+        return first, second, model.b.bias.grad
+
+    on_both(rig, Pair(lambda m, x: views(m.b(m.a(x)) + 1)), drive)
+
+
+def test_results_that_lie_apart_cross_alone(rig):
+    model = placed(Pair(lambda m, x: (lambda h: (h[0], h[-1]))(m.b(x))), split(rig))
+    assert [each.untyped_storage().nbytes() for each in model(torch.randn(64, 4, device=rig.a))] == [16, 16]

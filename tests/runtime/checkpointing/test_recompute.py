@@ -266,3 +266,18 @@ def test_a_thread_that_comes_late_does_not_check_what_the_first_has_used(rig, mo
     assert first._saved_self.device == rig.a
     frames[0].check_recomputed_tensors_match(7)  # as the second thread does, after its turn
     assert len(frames) == 1
+
+
+def offloaded(function, *args):
+    with torch.autograd.graph.save_on_cpu():
+        return checkpointed(False)(function, *args)
+
+
+def nested(function, *args):
+    return checkpointed(False)(lambda *args: checkpointed(False)(function, *args).sin(), *args)
+
+
+@pytest.mark.parametrize("run", [offloaded, nested])
+def test_a_weight_that_comes_back_detached_still_decides_where_its_operator_runs(rig, run):
+    model = Pair(lambda m, x: run(lambda h, scale, w: (scale * h + w).tanh(), m.b(x), 2, m.a.weight[0]))
+    check(model, split(rig), rows(), device=rig.a)
