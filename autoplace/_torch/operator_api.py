@@ -38,6 +38,12 @@ def is_higher_order(op: object) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator)
 
 
+def direct_call(op: Any) -> Callable[..., Any]:
+    """What calling the operator comes to, without the Python frame on the way."""
+    call: Callable[..., Any] = op._op if type(op) is torch._ops.OpOverload else op
+    return call
+
+
 def are_traced(types: Sequence[type]) -> bool:
     """Whether any of these classes is one of the compiler's stand-ins, which a mode below this one handles."""
     return any(kind.__module__.startswith("torch._subclasses") for kind in types)

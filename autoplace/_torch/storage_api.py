@@ -1,5 +1,6 @@
 """Storages as C++ sees them, behind the answers that paging gives in Python."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ SERIALISERS = (  # they read sizes in C++
 EXPORTERS = ((torch._C, "_to_dlpack"), (torch._C, "_to_dlpack_versioned"))
 
 key_of: Callable[[Tensor], int] = find("torch._C:_storage_address")  # the same for all views; raises if sparse
+key_of_storage: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 storage_of: Callable[[Tensor], UntypedStorage] = find("torch._C:TensorBase.untyped_storage")
 address_of: Callable[[UntypedStorage], int] = find("torch._C:StorageBase.data_ptr")
 size_of: Callable[[UntypedStorage], int] = find("torch._C:StorageBase.nbytes")
@@ -37,10 +39,6 @@ _swap = find("torch._C:StorageBase._swap_data_ptr_")
 # Another tensor in the same storage, by sizes, strides and a step from this one's offset. Nothing checks the bounds.
 with_geometry: Callable[[Tensor, Sequence[int], Sequence[int], Any], Tensor]
 with_geometry = find("torch._C:_dynamo.guards._reinterpret_tensor")
-
-
-def key_of_storage(storage: UntypedStorage) -> int:
-    return int(storage._cdata)
 
 
 def untyped(storage: Any) -> UntypedStorage:

@@ -117,6 +117,7 @@ def _remedies(operation: Operation, complaint: str) -> Iterator[None]:
         for card in cards:
             ledger.promote(card, born_by=math.inf)
             card.note_setback()
+            card.lacks_large_segments |= card.room >= asked > card.nursery.largest and bool(card.evictions)
             if card.room >= asked and operation.was_expected:  # there is room in sum, so it is in pieces
                 card.lower_budget()
         operation.find_pages()  # young operands are pages now, and the last remedy evicts them

@@ -30,9 +30,10 @@ from autoplace.text.progress import Progress
 from autoplace.transfer.speeds import Speeds
 
 _FIRST_SHARE = 0.97  # of the capacity, as the budget
+_SECOND_SHARE = 0.92  # once the allocator has failed, since it does so again at each smaller step on the way
 _LOWEST_SHARE = 0.7
 _SHARE_STEP = 0.02
-_HOPELESS_SHARE = 0.9
+_HOPELESS_SHARE = 0.89
 _MOST_HOMES = 3
 _READINGS = 64  # the allocator is asked this often while a budget's worth is allocated
 _PAGE_DISCOUNT = 32  # and so many times less often for pages, whose bytes are known
@@ -63,6 +64,7 @@ class Card:
         self.bytes_read = self.scripts_own = 0  # from files, and what the script itself has sent here
         self.stalls: Stalls | None = None  # while a step is measured
         self.stretches = segments.Stretches(device)
+        self.lacks_large_segments = False  # a large tensor has found room in sum, and no segment to hold it
         self.next_prefetch = 0  # a position of the schedule
         self.on_first_eviction: Callable[[Reading], None] = lambda reading: None
         self._share, self._host, self.resting, self._speeds = _FIRST_SHARE, host, resting, speeds
@@ -154,18 +156,25 @@ class Card:
 
     def needs_tending(self) -> bool:
         """It may be asked without the lock."""
-        return self.room < 0 or self.until_reading < 0 or self.nursery.nbytes > self.nursery.most
+        young = self.nursery.nbytes
+        return self.resident + young + self.other > self.budget or self.until_reading < 0 or young > self.nursery.most
 
-    def take_young(self, storage: torch.UntypedStorage) -> bool:
-        """Count a new storage that is no page. False if it is so large that it must be one. It needs no lock."""
-        nbytes = storage_api.size_of(storage)
-        if nbytes < self.smallest:
-            self.count_small(nbytes)
-        elif nbytes > self.nursery.largest:
+    def take_young(self, tensor: torch.Tensor) -> bool:
+        """Count a new tensor that is no page. False if it is sparse, or too large to be young. It needs no lock."""
+        try:
+            storage = storage_api.storage_of(tensor)
+        except RuntimeError:
             return False
-        elif (key := storage_api.key_of_storage(storage)) not in self.nursery.members:
-            self.nursery.add(storage, key, nbytes, self.schedule.recording.end)
+        nbytes, nursery = storage_api.size_of(storage), self.nursery
+        if nbytes < self.smallest:
+            self.other += nbytes
+            self.until_reading -= nbytes
+        elif nbytes > nursery.largest:
+            return False
+        elif (key := storage_api.key_of(tensor)) not in nursery.members:
+            nursery.add(storage, key, nbytes, self.schedule.recording.end)
             self.until_reading -= nbytes // _PAGE_DISCOUNT
+        nursery.made += nbytes
         return True
 
     def count_work(self, flops: int) -> float:
@@ -236,7 +245,7 @@ class Card:
     def gather_free_memory(self) -> None:
         """Trade the allocator's free segments for a few large ones, which serve the current stream."""
         self.copier.move_home()
-        self._share = _FIRST_SHARE
+        self._share, self.lacks_large_segments = _FIRST_SHARE, False
         self.measure()
         self.capacity.empty_cache()
         segments.reserve(self.device, self.budget - self.capacity.reserved())
@@ -244,13 +253,13 @@ class Card:
 
     def is_in_fragments(self) -> bool:
         """Whether lowering the budget has not helped, and gathering for the current stream has not been tried."""
-        if self._share > _HOPELESS_SHARE:
+        if self._share > _HOPELESS_SHARE and not self.lacks_large_segments:
             return False
         is_untried = not self.copier.moves or (not self.copier.is_at_home() and self.copier.moves < _MOST_HOMES)
         return is_untried and self._host.has_room_to_spare(self.resident)
 
     def lower_budget(self) -> None:
-        self._share = max(self._share - _SHARE_STEP, _LOWEST_SHARE)
+        self._share = max(min(self._share - _SHARE_STEP, _SECOND_SHARE), _LOWEST_SHARE)
         self.measure()
 
     # Moving

@@ -238,7 +238,7 @@ class Ledger:
         return {index for index in self.limits if index is not None}
 
     def is_young(self, key: int) -> bool:
-        return any(key in card.nursery.members for card in list(self.cards.values()))
+        return any([key in card.nursery.members for card in list(self.cards.values())])  # noqa: C419 - it is quicker
 
     def promote(self, card: Card, born_by: float = -math.inf) -> list[Page | None]:
         """Make pages of the young that were born by a position, and of more if the young take too much room."""

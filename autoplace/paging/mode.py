@@ -18,6 +18,7 @@ from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
 _NO_KEYWORDS: dict[str, Any] = {}
 _DETACH = torch.ops.aten.detach.default
 _WARM_UP_DEPTH = 8  # frames
+_known = operators.known.get
 
 
 class PagingMode(dispatch_stack.TorchDispatchMode):
@@ -35,11 +36,18 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
     ledger, kwargs = mode.ledger, kwargs or _NO_KEYWORDS
     if types and any(map(storage_api.has_own_dispatch, types)):
         return _with_subclasses(ledger, op, types, args, kwargs)
-    operator = operators.known.get(id(op)) or operators.describe(op)
+    operator = _known(id(op)) or operators.describe(op)
     if ledger is not None and ledger.mappings.is_used:
         ledger.mappings.check(args)
     if operator.is_view:
-        return op(*args, **kwargs) if ledger is None else _view(ledger, operator, args, kwargs)
+        # Most operators are views of a tensor that is on its device, so that case comes first.
+        if ledger is None or (type(args[0]) is Tensor and not (operator.is_geometry and ledger.twins.by_key)):
+            try:
+                return operator.call(*args, **kwargs)
+            except RuntimeError:
+                if ledger is None or not ledger.is_busy:
+                    raise
+        return _view(ledger, operator, args, kwargs)
     operator_api.honour_lazy_signs()
     if operator.needs_autocast:
         operator_api.honour_autocast()
@@ -54,7 +62,7 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
 def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], is_placed: bool) -> Any:
     """`is_placed` says that the lender has chosen its card."""
     # Held before the ledger is read, because another thread may wake it or borrow a card at any moment.
-    op, running, thread = operator.op, ledger.holds.running, get_ident()
+    running, thread = ledger.holds.running, get_ident()
     outer = running.get(thread)
     try:
         running[thread] = args, kwargs, outer
@@ -71,7 +79,7 @@ def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: d
                     return result
         if operator.is_simple and not ledger.is_busy:
             try:
-                result = op(*args, **kwargs)
+                result = operator.call(*args, **kwargs)
             except RuntimeError as error:
                 if not (attempts.is_out_of_memory(error) and operator.may_repeat and not ledger.ended_by):
                     raise
@@ -83,7 +91,7 @@ def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: d
         elif operator.is_modest and (result := shortcut.run(ledger, operator, args, kwargs)) is not shortcut.DECLINED:
             return result
         if operator.is_simple and operator.kind is OperatorKind.KERNEL:
-            return attempts.run(ledger, operator, op, args, kwargs)
+            return attempts.run(ledger, operator, operator.call, args, kwargs)
         return _with_care(ledger, operator, args, kwargs)
     except RuntimeError as error:
         ledger.listener.on_error(error)
@@ -96,21 +104,25 @@ def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: d
 
 def _view(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A view needs no bytes. But some check their storage's size, which may be 0 while the bytes are elsewhere."""
-    op = operator.op
-    if ledger.is_busy and args and type(args[0]) is not Tensor and op is not _DETACH:  # `state_dict()` trains nothing
-        ledger.note_weight(args[0])
-    twins = ledger.twins.by_key
-    if not (twins and operator.is_geometry and _bytes_elsewhere(ledger, args[0], are_out=False)):
+    call, tensor = operator.call, args[0]
+    if ledger.is_busy and type(tensor) is not Tensor and operator.op is not _DETACH:  # `state_dict()` trains nothing
+        ledger.note_weight(tensor)
+    nbytes = operator.is_geometry and ledger.twins.by_key and _bytes_elsewhere(ledger, tensor, are_out=False)
+    if not nbytes:
         try:
-            return op(*args, **kwargs)
+            return call(*args, **kwargs)
         except RuntimeError:
             if not ledger.is_busy:
                 raise
-    nbytes = operator.is_geometry and dispatch_stack.is_empty() and _bytes_elsewhere(ledger, args[0], are_out=True)
-    if nbytes and (view := views.without_memory(op, args, kwargs, nbytes)) is not None:
+        nbytes = operator.is_geometry and _bytes_elsewhere(ledger, tensor, are_out=True)
+    if (
+        nbytes
+        and dispatch_stack.is_empty()
+        and (view := views.without_memory(operator.op, args, kwargs, nbytes)) is not None
+    ):
         return view
     with access.reading(ledger, args):
-        return op(*args, **kwargs)
+        return call(*args, **kwargs)
 
 
 def _bytes_elsewhere(ledger: Ledger, tensor: Tensor, are_out: bool) -> int:

@@ -11,6 +11,9 @@ import weakref
 
 from torch import UntypedStorage
 
+from autoplace.paging.schedule.costs import seconds_to_make
+from autoplace.transfer.speeds import Speeds
+
 AGE = 32  # recorded operators; a checkpointed block should be recomputed and used up within them
 _LARGEST = 1 / 64  # of the budget, so that making one unforeseen cannot exceed the capacity
 _MOST = 1 / 4  # of the budget, for all of them
@@ -30,7 +33,8 @@ class Nursery:
         self.members: dict[int, Young] = {}  # by key, oldest first
         self.nbytes = 0
         self.largest = self.most = 0  # bytes
-        self.operators, self.seconds = 0, 0.0  # that have run since the last recorded operator
+        # Since the last recorded operator: how many have run, their seconds of arithmetic, and the bytes they made.
+        self.operators, self.seconds, self.made = 0, 0.0, 0
 
     def fit(self, budget: int) -> None:
         """Also count afresh, since Ctrl-C may have come between two lines here."""
@@ -53,7 +57,7 @@ class Nursery:
     def grown_up(self, born_by: float) -> list[UntypedStorage]:
         """Those that were born by a position. If the young take too much room, the oldest half of the bytes too."""
         excess = self.nbytes - self.most // 2 if self.nbytes > self.most else 0
-        found = []
+        found: list[UntypedStorage] = []
         for young in list(self.members.values()):
             if young.born > born_by and excess <= 0:
                 break
@@ -62,10 +66,11 @@ class Nursery:
                 found.append(storage)
         return found
 
-    def take_seconds(self) -> float:
-        seconds, self.seconds, self.operators = self.seconds, 0.0, 0
+    def take_seconds(self, rates: Speeds) -> float:
+        seconds = self.seconds + seconds_to_make(self.made, rates)
+        self.operators, self.seconds, self.made = 0, 0.0, 0
         return seconds
 
     def on_death(self, young: Young) -> None:
-        if self.members.get(young.key) is young:
-            self.remove(young.key)
+        if self.members.get(young.key) is young and self.members.pop(young.key, None) is young:
+            self.nbytes -= young.nbytes

@@ -13,7 +13,7 @@ from autoplace._torch import storage_api
 from autoplace.paging import casts, nursery, room
 from autoplace.paging.card import Card
 from autoplace.paging.ledger import Ledger
-from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
+from autoplace.paging.operators import Operator, argument_tensors
 from autoplace.paging.page import FROZEN, OUT, Page
 from autoplace.paging.schedule.costs import seconds_to_make
 
@@ -26,7 +26,10 @@ _LANDMARK_RETURNS = 2  # a tensor that comes back so often is a landmark, like a
 class Operation:
     """Its methods run under the ledger's lock, while the operator's arguments are held."""
 
-    __slots__ = ("_held", "_visits", "args", "cards", "is_recorded", "kwargs", "ledger", "operator", "pages", "tensors")
+    __slots__ = (
+        *("_held", "_leaves_young", "_visits", "args", "cards", "is_recorded"),
+        *("kwargs", "ledger", "operator", "pages", "tensors"),
+    )
 
     def __init__(self, ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.ledger, self.operator, self.args, self.kwargs = ledger, operator, args, kwargs
@@ -36,6 +39,8 @@ class Operation:
         self.pages: list[Page | None] = []
         self._visits: list[tuple[int, int | None, float, int]] = []  # by card: code, position, seconds, expected bytes
         self._held: set[int] | None = None
+        # What is made on a named device, by a library or by a raw kernel is often a weight, and is a page at once.
+        self._leaves_young = operator.leaves_young and "device" not in kwargs
 
     @property
     def was_expected(self) -> bool:
@@ -92,38 +97,34 @@ class Operation:
         """The page of each result on a device. None for one that is small or young."""
         ledger, operator, made = self.ledger, self.operator, list[Page | None]()
         source = self.pages[0] if operator.is_cast and self.pages else None
-        may_be_young = self._allows_young and (source is None or source.role is not FROZEN)
+        may_be_young = self._leaves_young and (source is None or source.role is not FROZEN)
         for tensor in storage_api.dense_parts([result] if type(result) is Tensor else argument_tensors((result,))):
             if not tensor.is_cpu:
-                storage, card = storage_api.storage_of(tensor), ledger.cards.get(tensor.get_device())
-                is_new = storage_api.key_of(tensor) not in ledger.pages
-                is_young = may_be_young and is_new and card is not None and card.take_young(storage)
-                made.append(None if is_young else ledger.adopt(storage, is_new=True))
+                card = ledger.cards.get(tensor.get_device()) if may_be_young else None
+                is_young = (
+                    card is not None and storage_api.key_of(tensor) not in ledger.pages and card.take_young(tensor)
+                )
+                made.append(None if is_young else ledger.adopt(storage_api.storage_of(tensor), is_new=True))
         if source is not None and len(made) == len(self.pages) == 1 and made[0] is not None:
             casts.note_cast(self.args[0], source, result, made[0])
         return made
-
-    @property
-    def _allows_young(self) -> bool:
-        """What is made on a named device, by a library or by a raw kernel is often a weight, and is a page at once."""
-        operator = self.operator
-        is_torchs = operator.op is not None and operator.kind is OperatorKind.KERNEL
-        return is_torchs and not operator.may_resize and "device" not in self.kwargs
 
     def find_pages(self) -> None:
         ledger, self.pages, self.cards = self.ledger, [], []
         self.tensors = storage_api.dense_parts(self.tensors)
         target = self.kwargs.get("device")
-        if isinstance(target, torch.device) and (card := ledger.card(target)) is not None:
+        if target is not None and isinstance(target, torch.device) and (card := ledger.card(target)) is not None:
             self.cards.append(card)
-        leaves_young = self._allows_young
         for tensor in self.tensors:
-            is_young = leaves_young and type(tensor) is Tensor and ledger.is_young(storage_api.key_of(tensor))
-            page = None if is_young else ledger.page_of(tensor)
-            self.pages.append(page)
-            if page is not None and type(tensor) is not Tensor:
-                ledger.training.note_use(page, tensor)
+            key, is_plain = storage_api.key_of(tensor), type(tensor) is Tensor
+            page = ledger.pages.get(key)
             card = ledger.cards.get(tensor.get_device() if page is None else page.index)
+            if page is None and not (self._leaves_young and is_plain and card and key in card.nursery.members):
+                page = ledger.page_of(tensor)
+                card = card or ledger.cards.get(tensor.get_device())
+            self.pages.append(page)
+            if page is not None and not is_plain:
+                ledger.training.note_use(page, tensor)
             if card is not None and card not in self.cards:
                 self.cards.append(card)
         if not self.is_recorded:
@@ -155,7 +156,7 @@ class Operation:
         in_backward = self.ledger.training.is_in_backward()
         code = hash((operator.code, landmark, in_backward, torch.is_grad_enabled(), len(self.pages)))
         seconds = card.count_work(operator.flops(self.args)) if operator.count_flops else 0.0
-        card.schedule.pass_time(card.nursery.take_seconds())
+        card.schedule.pass_time(card.nursery.take_seconds(card.schedule.rates))
         position, expected = card.schedule.begin(code, landmark != 0, seconds)
         if expected is None:
             goes_elsewhere = self.kwargs.get("device") is not None and card is not self.ledger.card(

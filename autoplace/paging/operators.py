@@ -44,6 +44,7 @@ class Operator:
     def __init__(self, name: str, kind: OperatorKind = OperatorKind.KERNEL) -> None:
         self.name, self.kind = name, kind
         self.op: Any = None
+        self.call: Any = None  # a quicker way to call it
         self.code = hash(name)
         self.is_view = kind is OperatorKind.VIEW
         self.written: list[tuple[int, str]] | None = None  # the position and name of each argument that it writes
@@ -56,6 +57,7 @@ class Operator:
         self.may_repeat = False  # after running out of memory
         self.is_simple = False  # while memory is plentiful, it is just called
         self.is_modest = False  # it may take the shortcut; that ends once it has made a large result of small operands
+        self.leaves_young = False  # its operands and results need not be pages
         self.is_geometry = False  # it is a view that `views.py` can work out
         self.is_torchs = False  # it is in ATen, and so no library's own code gets addresses
         self.may_travel = False  # to a borrowed card
@@ -96,6 +98,8 @@ known: dict[int, Operator] = {}  # by the operator's id, which is quicker to has
 def describe(op: Any) -> Operator:
     operator = Operator(op.name()) if operator_api.is_higher_order(op) else _from_schema(op)
     operator.op = op  # which also keeps its id from being given to another object
+    operator.call = operator_api.direct_call(op)
+    operator.leaves_young = operator.kind is OperatorKind.KERNEL and not operator.may_resize
     operator.may_repeat |= operator_api.is_higher_order(op) and "flex_attention" in operator.name
     known[id(op)] = operator
     return operator
@@ -160,9 +164,11 @@ def argument_tensors(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among `values`, and in their lists, tuples and dicts."""
     found = []
     for value in values:
-        if type(value) in PLAIN_VALUES:  # `isinstance` is slow to say no about a tensor
+        if type(value) is Tensor:
+            found.append(value)
+        elif type(value) in PLAIN_VALUES:  # `isinstance` is slow to say no about a tensor
             continue
-        if isinstance(value, Tensor):
+        elif isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += argument_tensors(value)

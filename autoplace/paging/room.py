@@ -22,6 +22,7 @@ from autoplace.paging.host import HostIsFull
 from autoplace.paging.page import HERE, Page
 
 _PAUSE = 32  # operators without a prefetch after one has failed, since the same one would fail again
+_SHORT_PAUSE = 4  # after no piece was found for one, since looking takes as long as several operators
 _LEAD = 0.1  # of the budget: how much is copied out before its room is needed
 _FOR_A_LIBRARY = 1 << 30
 _BYTES_PER_LOOK = 128 << 10  # for each page
@@ -103,6 +104,8 @@ def find_a_piece(card: Card, nbytes: int, held: Held, in_favour_of: Page | None 
         return True
     row = card.schedule.best_to_clear(rows, in_favour_of)
     _evict_each(card, row)
+    if not row and in_favour_of is not None:
+        card.next_prefetch = card.schedule.recording.end + _SHORT_PAUSE
     return bool(row)
 
 

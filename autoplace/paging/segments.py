@@ -6,6 +6,7 @@ that, and when a piece is still missing, the pages that are in its way can be na
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import operator
@@ -61,13 +62,24 @@ class Stretches:
         self._stretches = sorted(found)
         self._unreserved = capacity - sum(segment["total_size"] for segment in segments)
 
+    def gaps(self, occupants: list[Occupant]) -> list[int]:
+        """The size of each free piece. It is asked often, so the loops are those of C."""
+        storages = [storage for storage in map(operator.call, occupants) if storage is not None]
+        starts = list(map(storage_api.address_of, storages))
+        ends = list(map(operator.add, starts, map(storage_api.size_of, storages)))
+        starts.sort()
+        ends.sort()
+        found = []
+        for start, end in self._stretches:
+            first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)
+            found += map(operator.sub, [*starts[first:last], end], [start, *ends[first:last]])
+        return found
+
     def rows_to_clear(self, nbytes: int, occupants: list[Occupant], held: Collection[int]) -> list[list[Page]] | None:
         """The rows of pages whose leaving would free `nbytes` in one piece. None if there is such a piece already."""
-        if self._unreserved >= 4 * nbytes:
+        if self._unreserved >= 4 * nbytes or max(self.gaps(occupants)) >= nbytes:
             return None
-        blocks = list(self._blocks(sorted(_with_addresses(occupants), key=operator.itemgetter(0))))
-        if any(occupant is None and size >= nbytes for size, occupant in blocks):
-            return None
+        blocks = self._blocks(sorted(_with_addresses(occupants), key=operator.itemgetter(0)))
         return list(_rows([(size, _if_movable(occupant, held)) for size, occupant in blocks], nbytes))
 
     def _blocks(self, placed: list[tuple[int, Occupant]]) -> Iterator[tuple[int, Any]]:

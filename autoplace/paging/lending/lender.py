@@ -109,21 +109,25 @@ class Lender:
         if seat is not None:
             return seat.index
         index, backward = current.recomputed
-        weights = [card for card in map(self._card_of_weight, operands) if card is not None]
-        if weights:
+        chosen, twins, pages = None, self._twins.by_key, self._ledger.pages
+        for tensor in operands:
+            key, card = storage_api.key_of(tensor), self._index
+            if (twin := twins.get(key)) is not None and twin.far:
+                card, holder = next(iter(twin.far.items()))
+                key = storage_api.key_of(holder)
+            page = pages.get(key)
+            is_weight = (page is not None and page.is_weight) or (
+                type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
+            )
             # A copy of a weight, such as a moving average, goes to the weight's card, and not the other way round.
-            chosen = next((card for card in weights if card != self._index), self._index)
+            if is_weight and chosen in (None, self._index):
+                chosen = card
+        if chosen is not None:
             if chosen != index:
                 current.recomputed = -1, -1
             return chosen
         is_its_backward = backward >= 0 and backward == operator_api.backward_pass_id()
         return index if is_its_backward else self._with_most_bytes(operands)
-
-    def _card_of_weight(self, tensor: Tensor) -> int | None:
-        holder = self._twins.with_bytes(tensor)
-        page = self._ledger.pages.get(storage_api.key_of(holder))
-        is_weight = (page is not None and page.is_weight) or isinstance(tensor, nn.Parameter)
-        return holder.get_device() if is_weight else None
 
     def _with_most_bytes(self, operands: list[Tensor]) -> int:
         """A tie goes to the last operand. That is the gradient when an optimizer updates its state."""

@@ -186,14 +186,17 @@ class Turns:
         seated = [cards[position] for position in deal]
         if any(deal) or model.loads:
             self._seat(waiting, seated)
+            model.loads = loads = {home.device.index: outside}
+            for card, block in zip(seated, work.blocks, strict=True):
+                loads[card.device.index] = loads.get(card.device.index, 0) + block.nbytes
             for card, room in zip(cards, rooms, strict=True):
                 own = [block for block, seat in zip(waiting.blocks, seated, strict=True) if seat is card]
+                if not card.nbytes and loads.get(card.device.index, 0) > room:
+                    with self._ledger.lock:  # it will page, and is still empty
+                        card.gather_free_memory()
                 choose_staying(
                     self._frozen_pages(own), card.device.index, room + (1 - _FOR_WEIGHTS) * card.budget, card.budget
                 )
-            model.loads = {home.device.index: outside}
-            for card, block in zip(seated, work.blocks, strict=True):
-                model.loads[card.device.index] = model.loads.get(card.device.index, 0) + block.nbytes
         self._announce(waiting, cards, seated)
 
     def _frozen_pages(self, blocks: list[nn.Module]) -> list[Page]:
