@@ -15,7 +15,6 @@ from autoplace.paging.card import Card
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, argument_tensors
 from autoplace.paging.page import FROZEN, OUT, Page
-from autoplace.paging.schedule.costs import seconds_to_make
 
 _WORKSPACE = 3  # times its operands, is left free for a convolution
 _LARGEST_WORKSPACE = 1 / 4  # of the budget
@@ -87,7 +86,6 @@ class Operation:
             if len(self.cards) > 1:
                 pages, results = _on(card, pages), _on(card, results)
             nbytes = sum([page.nbytes for page in results if page is not None and page not in pages])
-            seconds += seconds_to_make(nbytes, card.schedule.rates)
             grown = ledger.promote(card, card.schedule.recording.end - nursery.AGE) if card.nursery.members else []
             card.schedule.end(code, position, seconds, nbytes, pages + results, grown)
             if ledger.listener.wants_operators:
@@ -189,7 +187,7 @@ class Operation:
         # Other copies are queued before compute is made to wait for these, or they would wait too.
         arrival = max([page.ready_at for page in pages if page.arrival is not None], default=0.0)
         if self.is_recorded and is_first_try:  # later, a prefetch would take the room that was made for the operator
-            room.look_ahead(card, expected, max(arrival - schedule.now, 0.0) + seconds + schedule.aftermath, self.held)
+            room.look_ahead(card, expected, schedule.expect_wait(arrival) + seconds + schedule.aftermath, self.held)
         if room.is_worth_a_look(card, expected) and card.copier.is_at_home():
             room.find_a_piece(card, expected, self.held())
         written: Any = () if self.operator.written == [] else self._written_keys()

@@ -24,7 +24,7 @@ class Recording:
         self.start = self.end = 0  # the positions that it holds
         self.codes = array("q")  # what the operator was
         self.clock = array("d", [0.0])  # the seconds of compute before it; one entry longer than the rest
-        self.seconds = array("d")  # its own; the clock also counts the unrecorded operators after it
+        self.seconds = array("d")  # of its arithmetic; the clock also counts its writes, and unrecorded operators
         self.made = array("q")  # the bytes of its new tensors
         self.first_slot = array("q", [0])  # one entry longer, too
         self.slot_start = 0

@@ -10,6 +10,7 @@ import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from autoplace.paging.page import HERE, OUT, Page
+from autoplace.paging.schedule.costs import seconds_to_make
 from autoplace.paging.schedule.cursor import Cursor
 from autoplace.paging.schedule.recording import Recording
 from autoplace.paging.schedule.victims import Victims, distance
@@ -22,6 +23,7 @@ _RENEWAL_CREDIT = 64  # the pages and slots that each operator earns for renewin
 _SAME_SIZES = 32  # operators of the recorded size, after which a batch is taken to be of that size
 _HEADROOM_KEPT = 0.98  # after each lap
 _EARLY_IN_TURN, _MOSTLY = 0.25, 0.7  # an upload may start in the first part of a turn, or if so much of it fits
+_DOWNLOADED_FOR_A_PREFETCH = 1 / 8  # of its bytes
 _LAPS = 2  # of uploads, each as large as all pages, after which an anchored weight that was not used counts as idle
 
 Pages = list[Page | None]
@@ -93,6 +95,12 @@ class Schedule:
         self._computed_before_turn = self.computing
         self._up_free = min(self._up_free, self.now)  # the tensor came in behind all uploads
 
+    def expect_wait(self, arrival: float) -> float:
+        """The current operator's pages arrive then. Returns its wait, by which the next turn is late too."""
+        wait = max(arrival - self.now, 0.0)
+        self._turn_began += wait
+        return wait
+
     def end(self, code: int, position: int | None, seconds: float, made: int, used: Pages, grown: Pages) -> None:
         """The operator has run, and `used` are its operands and results. Each is now due where its counterpart was.
 
@@ -102,6 +110,8 @@ class Schedule:
         recording.add(code, seconds, made, pages)
         self.now += seconds
         self.computing += seconds
+        # Not among its own seconds, which set the pace: a product with little arithmetic would seem to have shrunk.
+        self.pass_time(seconds_to_make(made, self.rates))
         next_uses: Sequence[int] = ()
         if position is not None and position >= recording.start:
             next_uses = recording.next_uses_at(position)
@@ -251,13 +261,14 @@ class Schedule:
         return self._distance(page) > self._distance(other)
 
     def best_to_clear(self, rows: Iterable[list[Page]], in_favour_of: Page | None) -> list[Page]:
-        """The row of pages that will be missed least. For a prefetch, all must have copies and be needed later."""
+        """The row of pages that will be missed least. A prefetch may clear only what is needed later."""
 
         def merit(row: list[Page]) -> tuple[bool, float]:
             return all(page.copy is not None for page in row), min(map(self._distance, row)) / len(row) ** 0.5
 
         if in_favour_of is not None:
-            rows = [row for row in rows if all(x.copy is not None and self.can_make_way(x, in_favour_of) for x in row)]
+            rows = [row for row in rows if _is_quick_to_clear(row, in_favour_of)]
+            rows = [row for row in rows if all(self.can_make_way(page, in_favour_of) for page in row)]
         return max(rows, key=merit, default=[])
 
     def can_make_way(self, page: Page, other: Page) -> bool:
@@ -315,3 +326,8 @@ class Schedule:
 
     def _distance(self, page: Page) -> int:
         return distance(page, self.cursor.position or 0, self.recording.end)
+
+
+def _is_quick_to_clear(row: list[Page], in_favour_of: Page) -> bool:
+    """Small activations settle in every gap, so a row without any may not exist."""
+    return sum([page.nbytes for page in row if page.copy is None]) <= _DOWNLOADED_FOR_A_PREFETCH * in_favour_of.nbytes
