@@ -124,7 +124,8 @@ def look_ahead(card: Card, expected: int, seconds: float, held: Callable[[], Hel
                 break
             card.fetch(page)
             card.schedule.prefetched(page)
-        while card.evictions and card.room - expected + card.schedule.leaving_bytes < _LEAD * card.budget:
+        wanted = expected + card.schedule.headroom + _LEAD * card.budget
+        while card.evictions and card.room + card.schedule.leaving_bytes < wanted:
             page = card.schedule.page_to_save(held())
             if page is None:
                 break

@@ -130,6 +130,8 @@ class Carrier:
             if old is not None and new is not None and new.state is HERE and (old.is_weight or old.stays is not None):
                 new.take_role_of(old)
                 if old.stays is False:
+                    if old.state is HERE and old.copy is not None and old.copy.is_pinned:
+                        ledger.cards[old.index].drop_copy(old)  # so that the new copy can take its place
                     with contextlib.suppress(HostIsFull):
                         ledger.cards[new.index].save(new)
                 ledger.cards[new.index].schedule.relist(new)
