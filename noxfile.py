@@ -80,8 +80,8 @@ def gpu(session):
     session.run("pytest", "-m", "gpu", *session.posargs)
 
 
-def install_for_null_cards(session):
-    session.install("--constraint", pins_without_torch(session), *CUDA_BUILD, "--editable", ".[test]")
+def install_for_null_cards(session, *others):
+    session.install("--constraint", pins_without_torch(session), *CUDA_BUILD, "--editable", ".[test]", *others)
 
 
 @nox.session
@@ -149,7 +149,7 @@ def lint(session):
 def benchmarks(session):
     """Run one module of `benchmarks/` with its arguments. By default, `real_size`: the steps on null cards."""
     name, *arguments = session.posargs or ["real_size"]
-    install_for_null_cards(session)
+    install_for_null_cards(session, *QUANTISERS)
     session.run("python", "-m", f"benchmarks.{name}", *arguments)
 
 

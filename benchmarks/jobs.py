@@ -55,6 +55,21 @@ def wan(flags):
     return Job(model, inputs, _squared_sample)
 
 
+def sdxl(flags):
+    """A model of many small layers, and of convolutions."""
+    from benchmarks.planner_models import sdxl_unet
+
+    def inputs(step, device):
+        side = int(flags.px) // 8
+        shapes = {"sample": (4, side, side), "timestep": (), "encoder_hidden_states": (77, 2048)}
+        extra = _batch({"text_embeds": (1280,), "time_ids": (6,)}, flags, device)
+        return _batch(shapes, flags, device) | {"added_cond_kwargs": extra}
+
+    model = _with_lora(_frozen(sdxl_unet, flags), ["to_q", "to_k", "to_v", "to_out.0"])
+    model.train().enable_gradient_checkpointing()
+    return Job(model, inputs, _squared_sample)
+
+
 def llama(flags):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -76,7 +91,7 @@ def llama(flags):
     return Job(model, inputs, lambda result: result.loss)
 
 
-JOBS = {"flux2": flux2, "flux2-sample": flux2, "wan": wan} | dict.fromkeys(
+JOBS = {"flux2": flux2, "flux2-sample": flux2, "wan": wan, "sdxl": sdxl} | dict.fromkeys(
     ["llama-lora", "llama-full", "llama-decode"], llama
 )
 
@@ -88,6 +103,8 @@ def add_flags(parser):
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--fp8", action="store_true", help="store a diffusers model's blocks in 8 bits")
+    parser.add_argument("--quantise", choices=QUANTISERS, help="narrow the blocks with this library")
+    parser.add_argument("--compile", action="store_true", help="compile each block, with torch's own kernels")
 
 
 def loop_of(job):
@@ -117,7 +134,45 @@ def _frozen(build, flags):
         model = torch.nn.Module.to(build(), WIDE).requires_grad_(False)
     if flags.fp8:
         model.enable_layerwise_casting(torch.float8_e4m3fn, WIDE)
-    return model.to_empty(device="cpu")
+    model.to_empty(device="cpu")
+    kinds = model._no_split_modules
+    for block in [module for module in model.modules() if type(module).__name__ in kinds]:
+        if flags.quantise:
+            QUANTISERS[flags.quantise](block)
+        if flags.compile:
+            block.compile(backend="aot_eager")
+    model.is_loaded_in_4bit = flags.quantise == "bitsandbytes"  # peft asks
+    return model
+
+
+def _torchao(block):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(block.cuda(), Int8WeightOnlyConfig())
+    block.cpu()
+
+
+def _quanto(block):
+    from optimum.quanto import freeze, qint8, quantize
+
+    quantize(block.cuda(), weights=qint8)
+    freeze(block)
+    block.cpu().requires_grad_(False)
+
+
+def _bitsandbytes(block):
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, layer in list(block.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            narrow = Linear4bit(layer.in_features, layer.out_features, False, WIDE, quant_type="nf4", device="meta")
+            narrow.weight, narrow.bias = Params4bit(layer.weight.data, quant_type="nf4", module=narrow), layer.bias
+            block.set_submodule(name, narrow)
+    block.cuda().cpu()
+
+
+# Each narrows one block on the card and puts it back, as trainers do.
+QUANTISERS = {"torchao": _torchao, "quanto": _quanto, "bitsandbytes": _bitsandbytes}
 
 
 def _with_lora(model, targets):

@@ -69,7 +69,7 @@ class Stretches:
         ends = list(map(operator.add, starts, map(storage_api.size_of, storages)))
         starts.sort()
         ends.sort()
-        found = []
+        found: list[int] = []
         for start, end in self._stretches:
             first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)
             found += map(operator.sub, [*starts[first:last], end], [start, *ends[first:last]])
