@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoplace._torch import dispatch_stack, operator_api, storage_api
 from autoplace.paging import access, attempts
@@ -52,7 +52,7 @@ def download(ledger: Ledger, operator: Operator, source: Tensor, kwargs: dict[st
     storage, card = storage_api.storage_of(source), ledger.cards[page.index]
     is_whole = source.nbytes == page.nbytes
     is_alias = ledger.lender is not None and card is not ledger.lender.home
-    is_weight = page.is_weight if is_alias else isinstance(source, nn.Parameter)
+    is_weight = page.is_weight if is_alias else current_move.is_parameter(source)
     with ledger.lock, operator_api.unobserved():
         is_short = not ledger.host.has_room_to_spare(max(current_move.bytes_left(), 0) + page.nbytes)
         row = _mapped(ledger, card, page) if is_whole and is_short and is_weight else None
@@ -87,9 +87,9 @@ def _wait_on_host(ledger: Ledger, source: Tensor, kwargs: dict[str, Any]) -> Ten
         return None
     with ledger.lock:
         current_move.announce_to(ledger, card)
-        if not ledger.is_busy or not (isinstance(source, nn.Parameter) or ledger.resting.files.locate(source)):
+        if not ledger.is_busy or not (current_move.is_parameter(source) or ledger.resting.files.locate(source)):
             return None
-        place = card.arrivals.place_for(source.nbytes, card.room, isinstance(source, nn.Parameter))
+        place = card.arrivals.place_for(source.nbytes, card.room, current_move.is_parameter(source))
     if place is None:
         return None
 
@@ -103,7 +103,7 @@ def _wait_on_host(ledger: Ledger, source: Tensor, kwargs: dict[str, Any]) -> Ten
         if page is None or page.state is not HERE or page.copy is not None:
             return None
         ledger.resting.files.note_upload(source, result)
-        if isinstance(source, nn.Parameter):
+        if current_move.is_parameter(source):
             page.note_reading(may_be_trained=False)
         try:
             card.rest_from_the_start(page, storage, source, place)
@@ -119,7 +119,7 @@ def _note_upload(ledger: Ledger, source: Tensor, target: Tensor) -> None:
         page, storage = ledger.pages.get(storage_api.key_of(target)), storage_api.storage_of(target)
         if page is None or page.state is not HERE or page.copy is not None:
             return
-        if isinstance(source, nn.Parameter) and page.role is not TRAINED:
+        if current_move.is_parameter(source) and page.role is not TRAINED:
             page.note_reading(may_be_trained=False)
             ledger.cards[page.index].schedule.relist(page)
         elif source.is_cpu and ledger.resting.prefers_file(page, storage) and _have_one_layout(source, target):

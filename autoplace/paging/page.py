@@ -48,6 +48,8 @@ class Role(enum.Enum):
 
 HERE, OUT, KEPT = State
 UNKNOWN, FROZEN, TRAINED = Role
+# A plain tensor that keeps coming back to be read is taken for a frozen weight, as are those inside a quantised one.
+_RETURNS_OF_A_WEIGHT = 2
 
 
 class Backing(Protocol):
@@ -86,7 +88,7 @@ class Page(weakref.ref[UntypedStorage]):
 
     __slots__ = (
         *("index", "key", "name", "narrow", "nbytes", "number", "origin", "wide"),
-        *("arrival", "copy", "departure", "is_weight", "role", "shell", "state", "stays"),
+        *("arrival", "copy", "departure", "is_weight", "returns_unwritten", "role", "shell", "state", "stays"),
         *("born", "due", "is_needed", "last_slot", "last_use", "ready_at", "returns"),
     )
     # A weak reference would compare and hash as its storage does, and fail once that has gone.
@@ -107,6 +109,7 @@ class Page(weakref.ref[UntypedStorage]):
         self.origin: tuple[str, int] | None = None  # for a few pages: the script's line, and the bytes they stand for
 
         self.state, self.role, self.is_weight = HERE, UNKNOWN, False
+        self.returns_unwritten = 0  # how often it has come back since it was last written
         self.copy: Backing | None = None
         # While it is out, its storage may point at its pinned copy (see `mirror.py`). The empty original waits here.
         self.shell: UntypedStorage | None = None
@@ -149,8 +152,11 @@ class Page(weakref.ref[UntypedStorage]):
         """Note that a kernel is about to use the page. False if its copy cannot be relied on after that."""
         if is_written:
             self.forget_casts()
+            self.returns_unwritten = 0
             if self.role is FROZEN:
                 self.role = UNKNOWN
+        elif self.role is UNKNOWN and self.returns_unwritten >= _RETURNS_OF_A_WEIGHT:
+            self.role = FROZEN
         if self.copy is None or is_written:
             return False
         if self.stays:  # asked once, so that it keeps its next copy if it has to leave after all
@@ -167,6 +173,7 @@ class Page(weakref.ref[UntypedStorage]):
     def arrive(self, arrival: Any) -> None:
         self.arrival = arrival
         self.state = HERE
+        self.returns_unwritten += 1
 
     def keep(self) -> None:
         assert self.state is not OUT and self.copy is None, "a page is brought back before it is kept"

@@ -17,6 +17,8 @@ from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, argument_tensors
 from autoplace.paging.page import HERE
 
+_WORD = 8  # bytes
+
 
 def look_for_writes(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """The operator has just run, and its operands are still held."""
@@ -33,8 +35,15 @@ def look_for_writes(ledger: Ledger, operator: Operator, args: Sequence[Any], kwa
                 continue
             card = ledger.cards[page.index]
             now = card.copier.read_now(page, storage_api.storage_of(tensor))
-            if torch.equal(now, card.copier.bytes_on_host(page.copy)):
+            if _are_equal(now, card.copier.bytes_on_host(page.copy)):
                 operator.has_only_read.add((page.name, flags))
             else:
                 operator.written = None
                 card.prepare(page, is_written=True)
+
+
+def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """For rows of bytes. torch compares one element at a time, so whole words are eight times as quick."""
+    if len(left) % _WORD == right.storage_offset() % _WORD == 0:
+        left, right = left.view(torch.int64), right.view(torch.int64)
+    return torch.equal(left, right)

@@ -100,6 +100,16 @@ class Packed(torch.Tensor):
         return op(*(x.inner.float() if isinstance(x, Packed) else x for x in args), **(kwargs or {}))
 
 
+class Movable(Packed):
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Movable(parts["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return Movable(op(args[0].inner, *args[1:], **(kwargs or {})))
+
+
 @pytest.mark.usefixtures("no_mirror")
 def test_wrapped_weights_are_paged_and_copied_out_once():
     sim = paging()
@@ -154,3 +164,10 @@ def test_streams_of_the_script_are_followed():
         torch.sim.current_stream().wait_stream(side)
         exactly(tensors, [torch.arange(1.0, 4097)] * 24)
     assert any(map(is_out, tensors)) and not line.races
+
+
+def test_wrapped_weights_that_do_not_fit_wait_on_the_host_as_they_load():
+    sim = paging()
+    model = nn.ParameterList(nn.Parameter(Movable(torch.full((4096,), float(i))), False) for i in range(32)).to(0)
+    assert not any(copy.target.type == "cpu" for copy in sim.copies) and any(is_out(x.inner) for x in model)
+    assert [weight.inner[0].item() for weight in model] == list(range(32))

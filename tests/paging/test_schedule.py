@@ -2,18 +2,21 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import autoplace
+from autoplace.paging import room
 from autoplace.paging.mode import MODE
 from autoplace.paging.readings import Listener
 from autoplace.paging.schedule import costs, recording
 from autoplace.paging.schedule.cursor import Cursor
 from autoplace.paging.schedule.recording import Recording
 from autoplace.paging.schedule.schedule import Schedule
+from autoplace.transfer.speeds import Speeds
 from tests.paging.support import KIB, exactly, page_everything_out, small_devices, values
 
 LAYERS, ROWS = 32, 16
@@ -53,7 +56,7 @@ def test_weights_that_are_no_parameters_are_told_apart_too():
     autoplace.enable(speeds=SPEEDS)
     x, weights = torch.ones(ROWS, 64, device=0), [torch.eye(64, device=0) for _ in range(LAYERS)]
     line = steady(sim, lambda: functools.reduce(torch.mm, weights, x), repeats=4)
-    assert sum(line.uploaded.values()) < 0.6 * WEIGHTS
+    assert sum(line.uploaded.values()) < 0.6 * WEIGHTS and sum(line.downloaded.values()) <= x.nbytes
 
 
 def test_an_operator_that_cannot_fit_is_refused_under_a_schedule_without_uploading_in_vain():
@@ -149,3 +152,49 @@ def test_the_cursor_follows_a_loop_with_strays(seed):
                 found += repeat == 3 and position is not None and past.end - position > 150
                 past.add(each, 0.0, 0, [])
     assert found > 180
+
+
+def repeating_schedule():
+    """It has recorded two products, one with little arithmetic and a large result, and expects them again."""
+    schedule = Schedule({}, Speeds(link=1e9, flops=1e9))
+    for code, seconds in [(1, 1.0), (2, 1e-6)]:
+        schedule.end(code, schedule.begin(code, True, seconds)[0], seconds, 1 << 30, [], [])
+    return schedule
+
+
+def test_the_pace_follows_arithmetic_alone():
+    schedule = repeating_schedule()
+    for code, seconds in [(1, 2.0), (2, 2e-6)]:
+        schedule.begin(code, True, seconds)
+        assert schedule._pace == pytest.approx(2)
+
+
+def test_a_turn_that_starts_late_has_time_for_the_next_upload():
+    schedule, page = repeating_schedule(), SimpleNamespace(nbytes=1e9)
+    schedule.begin_turn(idle=0)  # a turn and an upload each take about a second
+    schedule._up_free = arrival = schedule.now + 1
+    assert not schedule._fits_in_turn(page)
+    assert schedule.expect_wait(arrival) == pytest.approx(1) and schedule._fits_in_turn(page)
+
+
+def test_a_prefetch_clears_small_activations_and_no_large_one():
+    def page(nbytes, copy, due):
+        return SimpleNamespace(nbytes=nbytes, copy=copy, due=due)
+
+    schedule, wanted = repeating_schedule(), page(80, "pinned", 1)
+    small, large = [page(70, "pinned", 99), page(10, None, 99)], [page(69, "pinned", 999), page(11, None, 999)]
+    assert schedule.best_to_clear([small, large], wanted) is small and not schedule.best_to_clear([large], wanted)
+
+
+def test_pages_are_copied_out_ahead_beyond_the_room_that_prefetches_leave():
+    _, model, x = stack(0.75, trains=True)
+    for _ in range(3):
+        model(x).sum().backward()
+    card = MODE.ledger.cards[0]
+
+    def leaving(headroom):
+        card.schedule.headroom, card.next_prefetch = headroom, card.schedule.recording.end + 1
+        room.look_ahead(card, 0, 0.0, tuple)
+        return card.schedule.leaving_bytes
+
+    assert leaving(0) < leaving(card.budget // 4)
