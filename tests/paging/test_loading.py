@@ -12,7 +12,7 @@ from torch import nn
 import autoplace
 from autoplace.paging.mode import MODE
 from autoplace.text import progress
-from tests.paging.support import KIB, exactly, page_of, paging
+from tests.paging.support import KIB, SPEEDS, exactly, page_of, paging, small_devices, values
 from tests.paging.test_files import overwrite
 
 pytestmark = pytest.mark.usefixtures("either_torch")
@@ -81,6 +81,17 @@ def test_a_card_in_fragments_is_emptied_once_and_gives_the_same(reference):
         exactly(model[0](staying), reference[0](staying.cpu()))
         assert all(page_of(layer.weight).copy is not None for layer in model)
         assert (card.budget > 0.95 * card.capacity.nbytes) == has_emptied
+
+
+def test_a_large_tensor_that_finds_room_only_in_sum_has_the_memory_gathered():
+    small_devices(256 * KIB, caching_allocator=True)
+    autoplace.enable(speeds=SPEEDS)
+    torch.empty(240 * KIB, dtype=torch.uint8, device=0)  # its segment is then cut up
+    kept = [values(1024, index) for index in range(80)]
+    del kept[::2]
+    exactly(kept[-1].repeat(24)[-1024:], torch.arange(79.0, 1103))
+    exactly(kept[0] + 1, torch.arange(2.0, 1026))
+    assert MODE.ledger.cards[0].copier.moves == 1
 
 
 def test_an_idle_model_gives_up_its_place(reference):

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -19,6 +20,20 @@ def test_the_rows_are_the_shortest_and_never_cross_a_stuck_block():
     blocks = [(4, "a"), (2, None), (4, "b"), (1, segments._STUCK), (5, None), (3, "c"), (9, "d")]
     assert list(segments._rows(blocks, 6)) == [["a"], ["b"], ["c"], ["d"]]
     assert list(segments._rows(blocks, 10)) == [["a", "b"], ["c", "d"]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_gaps_are_what_the_occupants_leave_of_each_stretch(seed):
+    draw, stretches = random.Random(seed), segments.Stretches(torch.device("cpu"))
+    stretches._stretches = [(64, 160), (160, 200), (256, 400)]
+    slots = [address for start, end in stretches._stretches for address in range(start, end, 8)]
+    taken = draw.sample(slots, draw.randrange(len(slots)))
+    storages = [storage_api.shell_at(address, torch.device("cpu"), 8) for address in [*taken, 8, 512]]
+    want = []
+    for start, end in stretches._stretches:
+        row = "".join("x" if address in taken else "." for address in range(start, end, 8))
+        want += [8 * len(gap) for gap in row.split("x")]
+    assert stretches.gaps([*map(weakref.ref, storages), lambda: None]) == want
 
 
 @pytest.mark.gpu

@@ -21,6 +21,8 @@ from tests.paging.support import (
     card_of,
     exactly,
     page_everything_out,
+    page_of,
+    paged_out,
     seated_on,
     send_away,
     small_devices,
@@ -278,3 +280,15 @@ def test_ctrl_c_at_any_line_of_a_crossing_loses_nothing():
 
     lines = next(count for count in range(1, 500) if not interrupted(count))
     assert lines > 50 and not MODE.ledger.is_moving()
+
+
+def test_a_weight_that_moves_takes_no_more_ram():
+    ledger = MODE.ledger
+    slab = ledger.cards[0].copier.pool._usual_slab
+    weight = paged_out(torch.nn.Parameter(values(slab // 4), requires_grad=False))
+    page_of(weight).note_reading(may_be_trained=False)
+    page_of(weight).note_dealt(stays=False)
+    before = ledger.host.peak
+    send_away(weight)
+    assert page_of(ledger.twins.with_bytes(weight)).copy is not None and ledger.host.peak == before
+    exactly(weight, torch.arange(float(slab // 4)))
