@@ -11,6 +11,8 @@ import torch
 from autoplace._torch import storage_api
 from autoplace.auto import models as auto_models
 from autoplace.auto import session
+from autoplace.hardware import links
+from autoplace.hardware.devices import accelerators
 from autoplace.paging.pager import Pager
 from autoplace.runtime.repair import everywhere
 from autoplace.testing import simulate
@@ -45,6 +47,7 @@ def pytest_configure(config):
         )
     else:  # cuDNN rounds to 10 bits by default, and the reference runs on the CPU
         torch.backends.cudnn.allow_tf32 = False
+    links.check_links(accelerators())  # or the first test that crosses a link would count the copies of its check
 
 
 @pytest.fixture(autouse=True)

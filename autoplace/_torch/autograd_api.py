@@ -46,6 +46,17 @@ def gradient_devices(context: Any) -> list[torch.device | None]:
     return [next(devices, None) if needed else None for needed in context.needs_input_grad]
 
 
+def number_of(node: Any) -> int:
+    """Later nodes have higher ones. -1 for None."""
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def device_at(edge: Any) -> torch.device:
+    """Where the tensor of a `GradientEdge` is."""
+    device: torch.device = edge.node._input_metadata[edge.output_nr].device
+    return device
+
+
 def replace_backward(context: Any, backward: Callable[..., Any]) -> None:
     context.apply = backward
 

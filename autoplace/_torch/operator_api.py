@@ -16,6 +16,7 @@ _CONJUGATE, _NEGATIVE = _Key.Conjugate, _Key.Negative
 _AUTOCAST = [getattr(_Key, name) for name in ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")]
 _set_excluded = find("torch._C:_dispatch_tls_set_dispatch_key_excluded")
 
+NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 backward_pass_id: Callable[[], int] = find("torch._C:_current_graph_task_id")  # -1 outside backward
 
 
@@ -36,6 +37,23 @@ class Schema(NamedTuple):
 
 def is_higher_order(op: object) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def slots_that_refuse_numbers(op: Any) -> list[int]:
+    """The positions of its tensors, unless it takes a Python number in their place, as `mul` does."""
+    if _C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2]):
+        return []
+    return [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
+
+
+def with_numbers_wrapped(args: Sequence[Any], slots: Sequence[int]) -> list[Any]:
+    """torch keeps the 1 of `x + 1` in a tensor, and unwraps that for a mode. A trace runs other operators on it."""
+    return [
+        torch.tensor(value, dtype=NUMBERS[type(value)], device="cpu")
+        if index in slots and type(value) in NUMBERS
+        else value
+        for index, value in enumerate(args)
+    ]
 
 
 def direct_call(op: Any) -> Callable[..., Any]:

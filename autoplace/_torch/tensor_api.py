@@ -94,6 +94,7 @@ def as_subclass_of(model: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 outside_transforms: Callable[[], Any] = find("torch._C:_DisableFuncTorch", contextlib.nullcontext)
+ignoring_subclasses: Callable[[], Any] = find("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
 is_in_a_transform: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active")
 
 

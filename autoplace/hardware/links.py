@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from autoplace._torch import operator_api
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU, is_accelerator
 
@@ -14,6 +15,7 @@ REMEDY = (
     "and turn off the IOMMU (VT-d, AMD-Vi) and PCIe ACS in the firmware. Until then, use one of the devices."
 )
 _probes = itertools.count(1)
+_checked: set[tuple[torch.device, torch.device]] = set()
 
 
 def delivers(source: torch.device, target: torch.device, count: int = 16) -> bool:
@@ -24,10 +26,20 @@ def delivers(source: torch.device, target: torch.device, count: int = 16) -> boo
 
 def check_links(devices: Iterable[torch.device]) -> None:
     for source, target in itertools.permutations(sorted(filter(is_accelerator, set(devices)), key=str), 2):
-        check_link(source, target)
+        _check_link(source, target)
 
 
-def check_link(source: torch.device, target: torch.device) -> None:
+def check_once(source: torch.device, target: torch.device) -> None:
+    """Before a copy. It is quick for a link that has been checked, and for what is no link between two cards."""
+    if (source, target) in _checked or source == target or source.type != target.type:
+        return
+    if is_accelerator(source):
+        with operator_api.unobserved():
+            _check_link(source, target)
+
+
+def _check_link(source: torch.device, target: torch.device) -> None:
     with contextlib.suppress(torch.OutOfMemoryError):  # the copy that comes next reports a full device better
-        if source != target and not delivers(source, target):
+        if not delivers(source, target):
             raise PlacementError(f"A copy from {source} to {target} arrived with other values. {REMEDY}")
+        _checked.add((source, target))

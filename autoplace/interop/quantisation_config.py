@@ -27,8 +27,11 @@ def config_of(model: nn.Module) -> Mapping[str, Any] | None:
 
 
 def is_abandoned(config: Mapping[str, Any]) -> bool:
-    """Whether transformers would widen these weights as it loads them here, for lack of their kernels or hardware."""
-    if config.get("dequantize"):
+    """Whether transformers would widen these weights here, as it loads or first uses them, for lack of kernels."""
+    is_unpacked_at_first_use = config.get("quant_method") == "compressed-tensors" and not config.get(
+        "use_optimized_inference"
+    )
+    if config.get("dequantize") or is_unpacked_at_first_use:
         return True
     try:
         from transformers.quantizers import AutoHfQuantizer

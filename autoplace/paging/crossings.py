@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from autoplace._torch import dispatch_stack, operator_api, storage_api
+from autoplace.hardware import links
 from autoplace.paging import access, attempts
 from autoplace.paging.card import Card
 from autoplace.paging.files.file_copy import FileCopy
@@ -29,8 +30,8 @@ _SMALLEST_FROM_A_FILE = 512
 def upload(ledger: Ledger, operator: Operator, source: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A copy onto a device, from the host or from another device."""
     is_plain = storage_api.has_own_memory(source)
-    if source.get_device() >= 0:
-        ledger.check_link(source.device, kwargs.get("device") or args[0].device)
+    if source.get_device() >= 0 and (card := ledger.card(kwargs.get("device") or args[0].device)) is not None:
+        links.check_once(source.device, card.device)
     if is_plain and source.is_cpu:
         current_move.advance(source.nbytes)
         if ledger.is_busy and (card := ledger.card(kwargs.get("device") or args[0].device)) is not None:

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from autoplace._torch import operator_api, storage_api
-from autoplace.hardware import links
 from autoplace.hardware.devices import has_own_memory, is_accelerator
 from autoplace.paging import room
 from autoplace.paging.card import Card
@@ -78,7 +77,6 @@ class Ledger:
         self.twins = TwinTable()
         self.lender: Lending | None = None  # once another card has been borrowed
         self.limits, self._speeds = dict(limits), dict(speeds)
-        self._good_links: set[tuple[torch.device, torch.device]] = set()
         self._has_run_a_collective = False
         self._numbers = itertools.count(1)
 
@@ -266,14 +264,6 @@ class Ledger:
         if page is None and not tensor.is_cpu:
             return self.adopt(storage_api.storage_of(tensor), is_new=False)
         return page
-
-    def check_link(self, source: torch.device, target: torch.device) -> None:
-        """Before the script's first copy from one card to another."""
-        card = self.card(target)
-        if card is not None and source.type == target.type and (pair := (source, card.device)) not in self._good_links:
-            with operator_api.unobserved():
-                links.check_link(*pair)
-            self._good_links.add(pair)
 
     def before_collective(self, held: Collection[int]) -> None:
         """The first one takes memory from the driver for its library, and cannot be tried twice."""

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoplace._torch import dispatch_stack, operator_api, storage_api
+from autoplace._torch import dispatch_stack, operator_api, storage_api, tensor_api
+from autoplace.hardware import links
 from autoplace.paging import access, attempts, crossings, holds, lists, operators, shortcut, undeclared, views
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, OperatorKind, argument_tensors
@@ -39,15 +40,19 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
     operator = _known(id(op)) or operators.describe(op)
     if ledger is not None and ledger.mappings.is_used:
         ledger.mappings.check(args)
+    if args and type(args[0]) in operator_api.NUMBERS and operator.needs_tensors:
+        args = operator_api.with_numbers_wrapped(args, operator.needs_tensors)
     if operator.is_view:
         # Most operators are views of a tensor that is on its device, so that case comes first.
-        if ledger is None or (type(args[0]) is Tensor and not (operator.is_geometry and ledger.twins.by_key)):
+        if type(args[0]) is Tensor and (ledger is None or not (operator.is_geometry and ledger.twins.by_key)):
             try:
                 return operator.call(*args, **kwargs)
             except RuntimeError:
                 if ledger is None or not ledger.is_busy:
                     raise
         return _view(ledger, operator, args, kwargs)
+    if operator.loses_versions:
+        return _raising_versions(ledger, operator, args, kwargs)
     operator_api.honour_lazy_signs()
     if operator.needs_autocast:
         operator_api.honour_autocast()
@@ -102,9 +107,26 @@ def run_paged(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: d
         running[thread] = outer
 
 
-def _view(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _raising_versions(ledger: Ledger | None, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Or autograd would not notice that an optimizer has changed a weight which a graph has saved."""
+    operator_api.honour_lazy_signs()
+    written = operator.written_tensors(args, kwargs)
+    before = list(map(tensor_api.version, written))
+    if ledger is not None and operator.name == "_foreach_copy_":
+        for target, source in zip(written, args[1], strict=False):
+            links.check_once(source.device, target.device)
+    result = operator.call(*args, **kwargs) if ledger is None else run_paged(ledger, operator, args, kwargs, False)
+    torch.autograd.graph.increment_version(
+        [x for x, old in zip(written, before, strict=True) if tensor_api.version(x) == old]
+    )
+    return result
+
+
+def _view(ledger: Ledger | None, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A view needs no bytes. But some check their storage's size, which may be 0 while the bytes are elsewhere."""
     call, tensor = operator.call, args[0]
+    if ledger is None:
+        return call(*args, **kwargs)
     if ledger.is_busy and type(tensor) is not Tensor and operator.op is not _DETACH:  # `state_dict()` trains nothing
         ledger.note_weight(tensor)
     nbytes = operator.is_geometry and ledger.twins.by_key and _bytes_elsewhere(ledger, tensor, are_out=False)

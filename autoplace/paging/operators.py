@@ -58,6 +58,8 @@ class Operator:
         self.is_simple = False  # while memory is plentiful, it is just called
         self.is_modest = False  # it may take the shortcut; that ends once it has made a large result of small operands
         self.leaves_young = False  # its operands and results need not be pages
+        self.loses_versions = False  # its inner operators raise the versions of what it writes, but not under a mode
+        self.needs_tensors: list[int] = []  # the positions at which a number will not do
         self.is_geometry = False  # it is a view that `views.py` can work out
         self.is_torchs = False  # it is in ATen, and so no library's own code gets addresses
         self.may_travel = False  # to a borrowed card
@@ -135,6 +137,8 @@ def _from_schema(op: Any) -> Operator:
     operator.is_simple = is_ordinary and not needs_care
     operator.is_torchs = schema.namespace == "aten"
     operator.is_geometry = operator.is_view and ONLY_GEOMETRY.fullmatch(name) is not None
+    operator.loses_versions = name.startswith("_foreach_") and bool(operator.written)
+    operator.needs_tensors = operator_api.slots_that_refuse_numbers(op)
     operator.only_looks = not operator.makes_tensors and not operator.written
     changes_geometry = operator.may_resize or operator.takes_storage or torch.Tag.inplace_view in op.tags
     is_kernel = operator.kind in (OperatorKind.KERNEL, OperatorKind.LISTS)

@@ -3,6 +3,7 @@
 import abc
 import difflib
 import itertools
+import statistics
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
@@ -133,6 +134,7 @@ def _check_keys(components: Mapping[str, nn.Module], device_map: DeviceMap) -> N
         for key in unknown
     ]
     meant = {key: key if key in known else _nearest(key, known) for key in device_map}
+    meant |= {key: moved for key in unknown if (moved := _beside_its_siblings(key, meant, known)) is not None}
     corrected = {name: device_map[key] for key, name in meant.items() if name is not None}
     names = [join(component, name) for component, x in components.items() for name, _ in x.named_parameters()]
     if uncovered := [name for name in names if lookup(corrected, name) is None]:
@@ -155,6 +157,17 @@ def _nearest(key: str, known: Collection[str]) -> str | None:
         key, same_end if len(same_end) == 1 else alike, n=1, cutoff=0.5 * (len(same_end) != 1)
     )
     return next(itertools.chain(longer, rearranged, close), None)
+
+
+def _beside_its_siblings(key: str, meant: Mapping[str, str | None], known: Collection[str]) -> str | None:
+    """The name that it has if it has moved with most of the other keys under its parent."""
+    parent, _, last = key.rpartition(".")
+    rests = {other: other.removeprefix(parent) for other in meant if other != key and other.startswith(f"{parent}.")}
+    parents = [
+        name.removesuffix(rest) for other, rest in rests.items() if (name := meant[other]) and name.endswith(rest)
+    ]
+    moved = f"{statistics.mode(parents)}.{last}" if parents else None
+    return moved if moved in known else None
 
 
 def _numbers(name: str) -> list[str]:

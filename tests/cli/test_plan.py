@@ -105,6 +105,7 @@ def test_example_inputs_for_the_common_kinds(run, tmp_path, name):
         ({"quant_method": "gptq", "bits": 4, "group_size": 32}, 5),
         ({"quant_method": "fbgemm_fp8"}, 8 + 1 / 32),
         ({"quant_method": "mxfp4"}, 32),  # the loader finds no GPU for its kernels here
+        ({"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 4}}}}, 32),
         ({"quant_method": "awq", "modules_to_not_convert": ["model.layers.*"]}, 32),
         ({"quant_method": "gptq", "bits": "many"}, 32),
     ],

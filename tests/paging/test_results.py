@@ -13,6 +13,7 @@ from tests import tiny
 from tests.auto.support import Net, batch, train
 from tests.paging import life_cycles, operator_samples
 from tests.paging.support import KIB, assert_cured, exactly, is_out, paged_out, paging, seeded, small_devices, values
+from tests.rig import needs_torchscript
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -171,3 +172,26 @@ def test_wrapped_weights_that_do_not_fit_wait_on_the_host_as_they_load():
     model = nn.ParameterList(nn.Parameter(Movable(torch.full((4096,), float(i))), False) for i in range(32)).to(0)
     assert not any(copy.target.type == "cpu" for copy in sim.copies) and any(is_out(x.inner) for x in model)
     assert [weight.inner[0].item() for weight in model] == list(range(32))
+
+
+def test_operators_over_lists_raise_the_versions_of_what_they_write():
+    def script():
+        written, read = values(), values()
+        torch._foreach_add_([written], [read])
+        return written._version, read._version
+
+    want = script()
+    paging()
+    assert script() == want == (1, 0)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_with_numbers_of_a_model_that_has_not_run():
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 2.5 + 1
+
+    paging()
+    model, x = nn.Sequential(Shifted(4, 4), Shifted(4, 4)).to(0), torch.ones(2, 4, device=0)
+    exactly(torch.jit.trace(model, x)(x), model(x))

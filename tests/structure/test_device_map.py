@@ -159,3 +159,13 @@ def test_a_map_for_names_that_have_been_rearranged_keeps_each_layers_card(sim):
     with pytest.raises(autoplace.PlacementError) as caught:
         autoplace.attach(model, {f"language.model.layers.{index}": index // 6 for index in range(12)})
     assert str(caught.value).endswith(str({f"model.language.layers.{index}": index // 6 for index in range(12)}))
+
+
+def test_a_name_that_two_towers_share_goes_with_its_siblings(sim):
+    def tower(*names):
+        return torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in names})
+
+    inner = torch.nn.ModuleDict({"visual": tower("rotary"), "language_model": tower("rotary", "norm")})
+    with pytest.raises(autoplace.PlacementError) as caught:
+        autoplace.attach(torch.nn.ModuleDict({"model": inner}), {"visual": 0, "model.norm": 1, "model.rotary": 1})
+    assert str(caught.value).endswith("'model.language_model.rotary': 1}")

@@ -43,6 +43,11 @@ class OwnedAddress(int):
     def __add__(self, other: int) -> Any:
         return _owned(int(self) + other, self.owner) if type(other) is int else int(self) + other
 
+    __radd__ = __add__
+
+    def __sub__(self, other: int) -> Any:
+        return self + -other if type(other) is int else int(self) - other
+
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autoplace._torch import storage_api
+from autoplace.diagnostics import frames
 from autoplace.paging.lending.dealing import Load, Work
 from autoplace.paging.lending.seats import Seat
 from autoplace.paging.operators import argument_tensors
@@ -24,6 +26,9 @@ class CalledModel:
         self.calls = self.next_try = 0
         self.is_trained = False
         self.position = self.uploaded = 0  # of the home card, at its latest call
+        self.has_looked_for_owner = False
+        self.owner: weakref.ref[nn.Module] | None = None  # see `owner_of`
+        self.first_block: int | None = None  # by id; its call begins one of the model's, if that is called by a method
         self.serial = 0  # numbers its latest call among all models'
         self.seats: dict[int, Seat] = {}  # by a block's id
         self.loads: dict[int, float] = {}  # the bytes that it keeps on each card, once it has been dealt
@@ -40,7 +45,7 @@ class CalledModel:
         return any(seat.has_recomputed for seat in self.seats.values())
 
     def need(self, module: nn.Module, times_if_trained: int = WITH_STATE) -> int:
-        return bytes_of(module.parameters(), times_if_trained if self.is_trained else 1)
+        return bytes_of(weights_of(module), times_if_trained if self.is_trained else 1)
 
     def work(self, blocks: Sequence[nn.Module], inputs: Any, extra: float, recomputes: bool) -> Work:
         """`inputs` are the first block's. `extra` bytes, such as activations, are shared out among the blocks."""
@@ -48,7 +53,7 @@ class CalledModel:
         width = _width(max(tensors, key=Tensor.numel)) if tensors else 1
         stream = [tensor for tensor in tensors if _width(tensor) == width]
         rows = max(sum(tensor.numel() for tensor in stream) // max(width, 1), 1)
-        weights = [list(block.parameters()) for block in blocks]
+        weights = [list(weights_of(block)) for block in blocks]
         counts = [sum(weight.numel() for weight in each) for each in weights]
         trained = sum(weight.numel() for each in weights for weight in each if weight.requires_grad)
         loads = [
@@ -57,6 +62,18 @@ class CalledModel:
         ]
         backward = 1 + trained / max(sum(counts), 1) if self.is_trained else 0
         return Work(loads, sum(x.numel() * x.element_size() for x in stream), backward, recomputes)
+
+
+def weights_of(module: nn.Module) -> Iterator[Tensor]:
+    """Some quantisers keep all of a model's weights in buffers."""
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+def owner_of(module: nn.Module) -> nn.Module | None:
+    """The model whose block it is, if a method of that model is calling it, as `forward` does when called by name."""
+    selves: list[Any] = [x.f_locals.get(x.f_code.co_varnames[0]) for x in frames.stack() if x.f_code.co_argcount]
+    callers = {id(x): x for x in selves if issubclass(type(x), nn.Module) and x is not module}
+    return next((x for x in reversed(callers.values()) if id(module) in members(blocks_of(x))), None)
 
 
 def bytes_of(weights: Iterable[Tensor], times_if_trained: int) -> int:
@@ -94,7 +111,7 @@ def _outermost(module: nn.Module, repeated: set[int]) -> Iterator[nn.Module]:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    weights = list(module.parameters())
+    weights = list(weights_of(module))
     return bool(weights) and not any(map(nn.parameter.is_lazy, weights))
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from autoplace._torch import dispatch_stack, operator_api, storage_api, support
+from autoplace._torch import dispatch_stack, module_api, operator_api, storage_api, support
 from autoplace.hardware.devices import accelerators
 from autoplace.paging import mode
 from autoplace.paging.arrivals import choose_staying
@@ -113,17 +114,32 @@ class Turns:
 
     def _before_model(self, module: nn.Module, inputs: Any) -> None:
         ledger = self._ledger
-        is_real = not (suspension.active or support.is_proving() or torch.compiler.is_compiling())
+        is_real = not (
+            suspension.active or support.is_proving() or torch.compiler.is_compiling() or module_api.jit_trace()
+        )
         if not is_real or mode.MODE.ledger is not ledger or ledger.ended_by or operator_api.backward_pass_id() >= 0:
             return
         with operator_api.unobserved():
-            first = next((weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)), None)
+            first = next((weight for weight in models.weights_of(module) if not nn.parameter.is_lazy(weight)), None)
             home = None if first is None else ledger.cards.get(first.get_device())
-            if home is None or id(module) in self._seats or (self._lender and self._lender.home is not home):
+            if home is None or (self._lender and self._lender.home is not home):
                 return
-            ledger.training.note_call(argument_tensors(inputs))
             with ledger.twins.lock:
-                self._thread.waiting = self._consider(self._record_of(module), module, home)
+                if (model := self._model_begun_by(module)) is not None:
+                    ledger.training.note_call(argument_tensors(inputs))
+                    self._thread.waiting = self._consider(self._record_of(model), model, home)
+
+    def _model_begun_by(self, module: nn.Module) -> nn.Module | None:
+        """For a module that no other is calling. It is the model, unless it is a block that a model's method calls."""
+        record = self._record_of(module)
+        if not record.has_looked_for_owner:
+            record.has_looked_for_owner = True
+            record.owner = None if (found := models.owner_of(module)) is None else weakref.ref(found)
+        if record.owner is None or (owner := record.owner()) is None:
+            return None if id(module) in self._seats else module
+        model = self._record_of(owner)
+        model.first_block = model.first_block or id(module)
+        return owner if model.first_block == id(module) else None
 
     def _record_of(self, module: nn.Module) -> CalledModel:
         model = self._models.get(id(module))
@@ -200,7 +216,7 @@ class Turns:
         self._announce(waiting, cards, seated)
 
     def _frozen_pages(self, blocks: list[nn.Module]) -> list[Page]:
-        frozen = storage_api.dense_parts(x for block in blocks for x in block.parameters() if not x.requires_grad)
+        frozen = storage_api.dense_parts(x for block in blocks for x in models.weights_of(block) if not x.requires_grad)
         keys = (storage_api.key_of(self._ledger.twins.with_bytes(tensor)) for tensor in frozen)
         return [page for page in map(self._ledger.pages.get, keys) if page is not None]
 

@@ -1,12 +1,14 @@
 """Tensors that share memory."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoplace import transfer
-from autoplace._torch import tensor_api
+from autoplace._torch import autograd_api, tensor_api
 from autoplace.hardware.devices import CPU
 
 
@@ -82,3 +84,34 @@ def same_view(source: Tensor, copy: Tensor, view: Tensor) -> Tensor:
     base = source if view.requires_grad else source.detach()
     with torch.set_grad_enabled(not tensor_api.is_untracked_view(view)):
         return base.as_strided(view.shape, list(map(translated, view.stride())), offset)
+
+
+def feeds_any(tensor: Tensor, others: list[Tensor]) -> bool:
+    """Whether one of the others was computed from it, and so sends it a gradient."""
+    node = None if tensor_api.is_untracked_view(tensor) else tensor.grad_fn
+    seen: set[Any] = set()
+    pending = [x.grad_fn for x in others if not tensor_api.is_untracked_view(x)] if node is not None else []
+    while pending:
+        later = pending.pop()
+        if later not in seen and autograd_api.number_of(later) > autograd_api.number_of(node):
+            seen.add(later)
+            pending += [earlier for earlier, _ in later.next_functions]  # type: ignore[union-attr]
+    return any(earlier is node for later in seen for earlier, _ in later.next_functions)
+
+
+class Reuse(torch.autograd.Function):
+    """`source.to(device)`, when the result is already there."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(source: torch.Tensor, copy: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return copy()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.device = inputs[0].device
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return transfer.send(gradient, ctx.device), None

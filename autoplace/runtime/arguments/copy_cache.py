@@ -9,6 +9,7 @@ from autoplace import transfer
 from autoplace._torch import checkpoint_api, tensor_api
 from autoplace.diagnostics import trace
 from autoplace.errors import PlacementError
+from autoplace.hardware import links
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.arguments.whereabouts import SavedCopy, can_be_linked
@@ -74,6 +75,7 @@ class CopyCache:
         is_wrapper = not tensor_api.has_memory(source)  # a transform's does not say whether it needs gradients
         copy = replaying.reuse(source, device, follows) if replaying else None
         if copy is None:
+            links.check_once(source.device, device)
             copy = transfer.stand_in(source, device, follows and (source.requires_grad or is_wrapper))
             if trace.active:
                 tracing.record(self, reason, source, device)

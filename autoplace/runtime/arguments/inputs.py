@@ -14,6 +14,7 @@ from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU
 from autoplace.runtime.arguments import aliases, links
 from autoplace.runtime.arguments.cached_copy import CachedCopy
+from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.arguments.moving import TUPLE, Mover, is_host_metadata, is_host_scalar
 from autoplace.runtime.call_state import Call
 from autoplace.runtime.diagnostics.tracing import Reason
@@ -205,13 +206,25 @@ class Results(Mover):
         if (base := self._bases.get(id(tensor), tensor)) is not tensor:
             view = aliases.same_view(self._move_tensor(base, name), base, tensor)
             if view is not tensor:
-                return view
+                return self._with_own_history(tensor, view)
         copy = self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
         if _may_be_kept(self.call):
             links.add(tensor, copy, self.state.label)
             if tensor_api.view_base(tensor).grad_fn is None:
                 self.call.copies.returned.append(weakref.ref(copy))
         return copy
+
+    def _with_own_history(self, tensor: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+        """A view of the caller's base would miss the gradient that other results send to `tensor`.
+
+        What takes its place shares the memory, and torch refuses a write that autograd would have to follow.
+        """
+        if not aliases.feeds_any(tensor, containers.tensors_in(self._whole)):
+            return view
+        with torch.enable_grad():
+            own: torch.Tensor = aliases.Reuse.apply(tensor, lambda: view.detach()[...])
+        relay_hooks(own)
+        return own
 
     def move_result(self, result: Any) -> Any:
         self._whole, self._bases = result, {} if type(result) is torch.Tensor else None

@@ -4,11 +4,12 @@ On one device they would be one tensor. A module may keep an argument and write 
 brought up to date around each call that crosses devices. A caller may write to a returned buffer or to a module's
 attribute at any time, so such a copy becomes a `Linked` tensor, which does that around each of its operators.
 
-A link keeps no memory alive.
+A link keeps no memory alive. A `Linked` tensor keeps its source, and a record of its values.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,31 +17,51 @@ import torch
 from torch import Tensor, nn
 
 from autoplace import transfer
-from autoplace._torch import checkpoint_api, module_api, tensor_api
+from autoplace._torch import autograd_api, checkpoint_api, module_api, tensor_api
 from autoplace.errors import PlacementError
 from autoplace.runtime.arguments.whereabouts import Whereabouts, can_be_linked
 from autoplace.structure.containers import tensors_in
 
 _links: dict[object, _Link] = {}  # by the copy's memory
 _MANY = 256
+# Attributes of a `Linked` tensor's storage, so that they go with it. On one device it would keep its source alive too.
+_AS_LAST_SEEN, _SOURCE = "_autoplace_as_last_seen", "_autoplace_source"
+_DESCRIBING = frozenset({"__get__", "size", "dim", "numel", "stride"})
 
 
 class _End(Whereabouts):
-    """It also tells whether the values have been written."""
+    """It also tells whether the values have been written, and whether autograd has followed that."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor)
         self._counter = tensor_api.counter_of(tensor)
+        self.tensor: Callable[[], Tensor | None] = weakref.ref(tensor) if type(tensor) is Tensor else lambda: None
         self.accept()
 
     def accept(self) -> None:
-        self._version = tensor_api.version(self._counter)
+        self._version, self._history = tensor_api.version(self._counter), self._latest_node()
 
     def was_written(self) -> bool:
         return tensor_api.version(self._counter) != self._version
 
-    def note_write(self) -> None:
-        torch.autograd.graph.increment_version(self._counter)
+    def has_new_history(self) -> bool:
+        return self._latest_node() > self._history
+
+    def _latest_node(self) -> int:
+        tensor = self.tensor()
+        with tensor_api.ignoring_subclasses():
+            is_tracked = tensor is not None and tensor.requires_grad and not tensor_api.is_untracked_view(tensor)
+            return autograd_api.number_of(tensor.grad_fn if tensor is not None and is_tracked else None)
+
+    def take_values_of(self, other: _End) -> None:
+        target, written = self.tensor(), other.tensor()
+        if target is not None and written is not None and other.has_new_history():
+            with tensor_api.ignoring_subclasses(), torch.inference_mode(False):
+                transfer.overwrite(target, written, tracked=True)
+        elif (own := self.values()) is not None and (theirs := other.values()) is not None:
+            own.copy_(theirs)
+            if other.was_written():  # a graph that has saved the tensor must notice, but only as it would have
+                torch.autograd.graph.increment_version(self._counter)
 
 
 class _Link:
@@ -51,32 +72,47 @@ class _Link:
     def is_alive(self) -> bool:
         return self.source.storage() is not None and self.copy.storage() is not None
 
-    def update(self, copy_was_written: bool = False) -> None:
-        copy_was_written |= self.copy.was_written()
-        if not (copy_was_written or self.source.was_written()):
+    def remember_values(self) -> None:
+        """From now on, find the writes that raise no version too, as a fused optimizer's and batch norm's."""
+        with transfer.outside_the_model():
+            if (values := self.copy.values()) is not None:
+                setattr(self.copy.storage(), _AS_LAST_SEEN, values.clone())
+                setattr(self.copy.storage(), _SOURCE, self.source.storage())
+
+    def update(self, looks_at_source: bool = True) -> None:
+        seen = getattr(self.copy.storage(), _AS_LAST_SEEN, None)
+        written = [end for end in (self.source, self.copy) if end.was_written()]
+        if not written and seen is None:
             return
+        with transfer.outside_the_model():
+            if seen is not None:
+                ends = (self.source, self.copy) if looks_at_source else (self.copy,)
+                written += [end for end in ends if end not in written and not _are_alike(end.values(), seen)]
+            if written:
+                self._carry(written, remembers=seen is not None)
+
+    def _carry(self, written: list[_End], remembers: bool) -> None:
         try:
-            with transfer.outside_the_model():
-                self._carry(copy_was_written)
+            if len(written) == 1:
+                (self.copy if written[0] is self.source else self.source).take_values_of(written[0])
+            elif not _are_alike(self.source.values(), self.copy.values()):
+                raise PlacementError(
+                    f"{self.label} has kept its copy of a tensor from another device, and both have been written "
+                    "since. On one device they are one tensor. Name the argument in skip_keys, or give the module a "
+                    "clone."
+                )
         finally:
             self.source.accept()
             self.copy.accept()
+            if remembers:
+                self.remember_values()
 
-    def _carry(self, copy_was_written: bool) -> None:
-        source, copy = self.source.values(), self.copy.values()
-        if source is None or copy is None:
-            return
-        if not copy_was_written:
-            copy.copy_(source)
-            self.copy.note_write()
-        elif not self.source.was_written():
-            source.copy_(copy)
-            self.source.note_write()
-        elif not torch.allclose(source.to(copy.device), copy, rtol=0, atol=0, equal_nan=True):
-            raise PlacementError(
-                f"{self.label} has kept its copy of a tensor from {source.device}, and both have been written since. "
-                "On one device they are one tensor. Name the argument in skip_keys, or give the module a clone."
-            )
+
+def _are_alike(left: Tensor | None, right: Tensor | None) -> bool:
+    """Bit for bit. A tensor whose memory has gone differs from nothing."""
+    if left is None or right is None:
+        return True
+    return torch.equal(*(each.to(right.device).reshape(-1).contiguous().view(torch.uint8) for each in (left, right)))
 
 
 class Linked(Tensor):
@@ -88,22 +124,22 @@ class Linked(Tensor):
         try:
             for tensor in own:
                 tensor.__class__ = Tensor
-            return _with_updates(own, lambda: func(*args, **(kwargs or {})))
+            reads_values = getattr(func, "__name__", "") not in _DESCRIBING and not torch.compiler.is_compiling()
+            return _with_updates(own, lambda: func(*args, **(kwargs or {})), reads_values)
         finally:
             for tensor in own:
                 tensor.__class__ = Linked
 
 
-def _with_updates(tensors: list[Tensor], function: Callable[[], Any]) -> Any:
-    links = [(x, link) for x in tensors if (link := _links.get(tensor_api.memory_of(x))) and link.is_alive()]
-    for _, link in links:
+def _with_updates(tensors: list[Tensor], function: Callable[[], Any], reads_values: bool) -> Any:
+    links = [link for x in tensors if (link := _links.get(tensor_api.memory_of(x))) and link.is_alive()]
+    for link in links if reads_values else ():
         link.update()
-    versions = [tensor_api.version(tensor) for tensor, _ in links]  # `.data` has a counter of its own
     result = function()
-    for (tensor, link), version in zip(links, versions, strict=True):
-        link.update(copy_was_written=tensor_api.version(tensor) != version)
+    for link in links if reads_values else ():
+        link.update(looks_at_source=False)
     for tensor in tensors_in(result) if links else ():
-        if type(tensor) is Tensor and any(_links.get(tensor_api.memory_of(tensor)) is link for _, link in links):
+        if type(tensor) is Tensor and _links.get(tensor_api.memory_of(tensor)) in links:
             tensor.__class__ = Linked
     return result
 
@@ -114,7 +150,7 @@ def add(source: Tensor, copy: Tensor, label: str) -> None:
         return
     if len(_links) % _MANY == _MANY - 1:
         _forget_the_dead()
-    with checkpoint_api.unseen_by_selective_checkpoints():
+    with checkpoint_api.unseen_by_selective_checkpoints(), tensor_api.ignoring_subclasses():
         _links[tensor_api.memory_of(copy)] = _Link(source, copy, label)
 
 
@@ -129,16 +165,21 @@ def hand_over(copy: Tensor) -> None:
     link = _links.get(tensor_api.memory_of(copy))
     if link is not None and link.is_alive() and type(copy) is Tensor:
         link.updates_itself = True
+        link.remember_values()
         copy.__class__ = Linked
 
 
 def hand_over_if_kept(memory: object, receiver: nn.Module | None) -> None:
     """For a moved argument, once the call has ended. Anyone may read or write what a module keeps as an attribute."""
     link = _links.get(memory)
-    for module in receiver.modules() if link is not None and link.is_alive() and receiver is not None else ():
-        for value in (*vars(module).values(), *module_api.own_weights(module)):
-            if type(value) is Tensor and tensor_api.memory_of(value) == memory:
-                value.__class__ = Linked
+    if link is None or not link.is_alive() or receiver is None:
+        return
+    values = [x for each in receiver.modules() for x in (*vars(each).values(), *module_api.own_weights(each))]
+    kept = [value for value in values if type(value) is Tensor and tensor_api.memory_of(value) == memory]
+    if kept:
+        link.remember_values()
+    for tensor in kept:
+        tensor.__class__ = Linked
 
 
 def update_all() -> None:

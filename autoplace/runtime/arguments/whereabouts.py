@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoplace import transfer
-from autoplace._torch import tensor_api
+from autoplace._torch import storage_api, tensor_api
 
 
 class Whereabouts:
@@ -38,7 +38,7 @@ class SavedCopy:
 
 def can_be_linked(source: Tensor, copy: Tensor) -> bool:
     """Whether each can be written from the other's bytes."""
-    is_plain = type(source) in tensor_api.PLAIN and type(copy) is Tensor and tensor_api.has_memory(source)
+    is_plain = not storage_api.has_own_dispatch(type(source)) and tensor_api.has_memory(source)
     if not is_plain or not tensor_api.has_memory(copy) or source.is_quantized or source.shape != copy.shape:
         return False
     return 0 not in source.stride() and not (source.is_conj() or source.is_neg())

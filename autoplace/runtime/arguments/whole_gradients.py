@@ -31,18 +31,25 @@ def _run(run: Callable[[tuple[Any, ...]], Any], inputs: tuple[Any, ...], accumul
     origins = tuple(map(_origin_or_itself, inputs))
     copies = {index for index, given in enumerate(inputs) if origins[index] is not given}
     for index in copies if accumulates else ():
-        inputs[index].retain_grad()
+        if isinstance(inputs[index], Tensor):
+            inputs[index].retain_grad()
     gradients = run(origins)
     if accumulates or not copies:
         return gradients
     return tuple(
-        transfer.send(gradient, inputs[index].device) if index in copies and gradient is not None else gradient
+        transfer.send(gradient, _device_of(inputs[index])) if index in copies and gradient is not None else gradient
         for index, gradient in enumerate(gradients)
     )
 
 
+def _device_of(given: Any) -> Any:
+    return given.device if isinstance(given, Tensor) else autograd_api.device_at(given)
+
+
 def _origin_or_itself(given: Any) -> Any:
-    if not isinstance(given, Tensor) or given.grad_fn is None or IS_COPY not in given.grad_fn.metadata:  # type: ignore[operator]
+    """`given` is a tensor, or its edge in the graph."""
+    own: Any = given.grad_fn if isinstance(given, Tensor) else getattr(given, "node", None)
+    if own is None or IS_COPY not in own.metadata:
         return given
-    node, index = origin_of(given.grad_fn)
+    node, index = origin_of(own)
     return given if node is None else getattr(node, "variable", GradientEdge(node, index))

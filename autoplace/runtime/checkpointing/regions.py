@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
-from autoplace import transfer
 from autoplace._torch import tensor_api
 from autoplace.hardware.devices import current_index, is_accelerator, parse_device, random_state, set_random_state
+from autoplace.runtime.arguments.aliases import Reuse
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.undo import Undo
 
@@ -53,7 +51,7 @@ class Region:
         if cached is None or original is None or _view(original) != view or not cached.is_intact(source):
             return None
         with torch.enable_grad() if tracked and not torch.is_grad_enabled() else contextlib.nullcontext():
-            return _Reuse.apply(source, cached.copy.detach)  # type: ignore[no-any-return]
+            return Reuse.apply(source, cached.copy.detach)  # type: ignore[no-any-return]
 
     def __del__(self) -> None:
         vars(self).get("_kept", {}).clear()  # its entries refer back to it; Ctrl-C may have cut `__init__` short
@@ -86,21 +84,3 @@ def _view(tensor: torch.Tensor) -> object:
         return None
     flags = tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), flags
-
-
-class _Reuse(torch.autograd.Function):
-    """`source.to(device)`, when the result is already there."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(source: torch.Tensor, copy: Callable[[], torch.Tensor]) -> torch.Tensor:
-        return copy()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.device = inputs[0].device
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return transfer.send(gradient, ctx.device), None

@@ -5,28 +5,33 @@ the layer is watched, and an operator that meets a weight on the host runs there
 """
 
 import functools
+import inspect
 from types import FunctionType
 
 from torch import nn
 
+from autoplace._torch import module_api
 from autoplace.interop.libraries import is_library_class
 
 _DEPTH = 3  # of calls, from `forward`
 
 
 def may_fetch_its_weights(module: nn.Module) -> bool:
-    weights = list(module.parameters(recurse=False))
-    is_a_layer_on_the_host = bool(weights) and all(x.is_cpu for x in weights) and next(module.children(), None) is None
+    own = [weight for weight in module_api.own_weights(module) if weight is not None]
     kind: type = type(module)
-    return is_a_layer_on_the_host and not is_library_class(kind) and _asks_for_a_device(kind)
+    if not own or not all(weight.is_cpu for weight in own) or is_library_class(kind) or not _asks_for_a_device(kind):
+        return False
+    return not any(list(child.parameters()) for child in module.children())
 
 
 @functools.lru_cache(maxsize=256)
 def _asks_for_a_device(kind: type) -> bool:
     """Whether its `forward`, or a method or function that it names, reads `.device` and moves something."""
-    functions, names = [getattr(kind, "forward", None)], set[str]()
+    functions = [vars(base).get("forward") for base in kind.__mro__ if not is_library_class(base)]
+    names = set[str]()
     for _ in range(_DEPTH):
-        own = [function for function in functions if isinstance(function, FunctionType)]
+        own = [inspect.unwrap(function) for function in functions if isinstance(function, FunctionType)]
+        own = [function for function in own if isinstance(function, FunctionType)]
         names.update(*(function.__code__.co_names for function in own))
         functions = [
             getattr(kind, name, None)
@@ -35,4 +40,5 @@ def _asks_for_a_device(kind: type) -> bool:
             for x in own
             for name in x.__code__.co_names
         ]
-    return "device" in names and any(name in ("to", "copy_") or "cast" in name for name in names)
+    moves = any(name in ("to", "copy_") or "cast" in name for name in names)
+    return "device" in names and moves

@@ -62,6 +62,8 @@ class Repair:
             result.flags.writeable = False  # it shows a copy, so a write would not reach the tensor
         for tensor in statistics:
             call.copies.note_write(tensor, unseen=True)
+            if call.copies.lent_as(tensor) is not None:
+                self._note_repair()  # so that this code stays watched
             self._tell_streaming(tensor, None)
         for source, cached in self.moved:
             cached.written_unseen |= any(source is tensor for tensor in statistics)

@@ -15,6 +15,7 @@ from autoplace._torch.autograd_api import outside_custom_function
 from autoplace._torch.checkpoint_api import region_mark, saved_tensor_hooks
 from autoplace.diagnostics import trace
 from autoplace.hardware.devices import CPU
+from autoplace.runtime.arguments import links
 from autoplace.runtime.call_state import OUTSIDE, Call, thread
 from autoplace.runtime.checkpointing import recompute
 from autoplace.runtime.diagnostics import tracing
@@ -95,7 +96,7 @@ class _RepairMode(TorchFunctionMode):
             matters = wanted is not None or "device" in kwargs or rule.name in ("to", "cuda")
             if matters and wanted != call.at_operands.device:
                 call.at_operands.to(wanted)
-        if rule.takes_hook and state:
+        if rule.takes_hook:
             call.copies.note_hook(args[0])
             args = args[0], *(functools.partial(_repaired_hook, hook) for hook in args[1:])
         may_write = (rule.writes or kwargs) and (call.copies.unversioned or call.copies.bypassed)
@@ -108,6 +109,8 @@ class _RepairMode(TorchFunctionMode):
             result = call_on_host(func, rule.name, call.scope.mirrors_autocast, *args, **kwargs)
         else:
             result = func(*args, **kwargs)
+        if rule.writes and state and not (call.regions.open or call.regions.replaying):
+            links.update_all()  # a child may have kept a copy of what was written, or the other way round
         if trace.active:
             tracing.note_result((*args, *kwargs.values()), result)
         return result

@@ -104,6 +104,7 @@ def test_live_tensors_never_have_equal_addresses_although_they_take_the_same_mem
     assert [Caches()(weight) for weight in weights] == [(WANT + index).sum() for index in range(24)]
     first = weights[-1]
     assert first.data_ptr() == first.view(-1).data_ptr() == first[1:].data_ptr() - 4 == int(first.data_ptr())
+    assert len({weight[1:].data_ptr() - 4 for weight in weights if weight.sum()}) == len(weights)
     assert type(pickle.loads(pickle.dumps(first.data_ptr()))) is int
     twins = [type(first.data_ptr())(8) for _ in range(2)]
     twins[0].owner, twins[1].owner = object(), object()
@@ -276,13 +277,15 @@ def test_a_device_map_that_would_offload_trains(tmp_path, monkeypatch):
     torch.testing.assert_close(model.lm_head.weight.grad.cpu(), reference.lm_head.weight.grad)
 
 
-def test_the_scripts_own_copy_over_a_faulty_link_is_refused(monkeypatch):
+@pytest.mark.parametrize("send", [lambda x: x.to(1), lambda x: torch._foreach_copy_([WANT.to(1)], [x])])
+def test_the_scripts_own_copy_over_a_faulty_link_is_refused(send, monkeypatch):
+    monkeypatch.setattr("autoplace.hardware.links._checked", set())
     small_devices(1 << 30, 2)
     autoplace.enable()
     monkeypatch.setattr("autoplace.hardware.links.delivers", lambda source, target: source.index == 1)
     exactly(WANT.to(1).to(0), WANT)
     with pytest.raises(autoplace.PlacementError, match="copy from sim:0 to sim:1 arrived with other values"):
-        values().to(1)
+        send(values())
 
 
 def test_an_integrated_gpu_is_not_paged(monkeypatch):

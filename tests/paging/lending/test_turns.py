@@ -1,5 +1,6 @@
 """When a card is borrowed, and which blocks it gets."""
 
+import gc
 import itertools
 import random
 
@@ -156,7 +157,7 @@ def is_not_named(monkeypatch):
     ],
 )
 def test_a_card_that_is_not_ours_is_left_alone_and_one_line_says_why(cause, words, monkeypatch, capsys):
-    launched(0.7, 0.7)
+    launched(0.4, 0.4)
     reference, kept = Net().requires_grad_(False), cause(monkeypatch)
     want, model = reference(batch(device="cpu")), reference.to(0)
     for _ in range(3):
@@ -195,3 +196,28 @@ def test_no_deal_is_estimated_to_be_slower_than_one_card(seed):
     deal = dealing.best_deal(work, offers)
     assert dealing.seconds_of(deal, work, offers) <= dealing.seconds_of([0] * len(blocks), work, offers)
     assert not any(dealing.best_deal(work, [offers[0], dealing.Offer(1e12, Speeds(3e10, 1e6))]))
+
+
+def test_a_model_that_is_called_by_a_method_is_dealt_as_a_whole():
+    dealt = []
+    for call in (lambda model, x: model(x), lambda model, x: model.forward(x)):
+        launched(0.8, 0.8)
+        model = Net(6).to(0)
+        for _ in range(2):
+            call(model, batch()).sum().backward()
+        dealt.append(cards_of(model))
+        del model
+        gc.collect()
+        autoplace.disable()
+    assert dealt[0] == dealt[1] and set(dealt[0]) == {0, 1}
+
+
+def test_a_model_whose_weights_are_buffers_is_dealt():
+    model = Net(6).requires_grad_(False)
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            delattr(module, name)
+            module.register_buffer(name, weight.data)
+    launched(0.4, 0.4)
+    model.to(0)(batch())
+    assert set(cards_of(model)) == {0, 1}

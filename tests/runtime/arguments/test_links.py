@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import autoplace
+from autoplace.hardware import links
 from tests.bodies import Layer, Pair, placed, rows, split
 from tests.rig import MISMATCH, same
 
@@ -192,3 +193,130 @@ def test_overlapping_results_see_each_others_writes(rig, mode, views):
 def test_results_that_lie_apart_cross_alone(rig):
     model = placed(Pair(lambda m, x: (lambda h: (h[0], h[-1]))(m.b(x))), split(rig))
     assert [each.untyped_storage().nbytes() for each in model(torch.randn(64, 4, device=rig.a))] == [16, 16]
+
+
+def test_a_kept_weight_follows_a_fused_optimizer(rig):
+    def drive(model, x):
+        weight = nn.Parameter(x)
+        optimizer, results = torch.optim.AdamW([weight], 0.5, fused=True), []
+        for _ in range(3):
+            results.append(model(weight))
+            weight.grad = torch.ones_like(weight)
+            optimizer.step()
+        return results
+
+    on_both(rig, Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: vars(m).setdefault("kept", x.detach()) + 1)), drive)
+
+
+def test_a_returned_buffer_follows_writes_that_raise_no_version_and_outlives_its_model(rig):
+    def drive(model, x):
+        bank = model(x)[1]
+        model.b.bank.data.add_(1)
+        del model.b.bank
+        return bank + 0
+
+    on_both(rig, with_a_bank(), drive)
+
+
+def test_statistics_that_cross_a_cut_are_updated_at_every_call(rig):
+    def drive(model, x):
+        mean, variance = x.new_zeros(4), x.new_ones(4)
+        for _ in range(3):
+            model(x, mean, variance)
+        return mean, variance
+
+    class Normalising(nn.Linear):
+        def forward(self, x, mean, variance):
+            return nn.functional.batch_norm(x, mean, variance, self.bias, training=True)
+
+    on_both(rig, Pair(lambda m, *args: m.b(*args), b=Normalising(4, 4)), drive)
+
+
+def keeps(m, x):
+    m.kept = x
+    return m.bias + 0
+
+
+@pytest.mark.parametrize("writes_the_source", [False, True])
+def test_the_parent_writes_what_its_child_has_kept_and_autograd_follows(rig, writes_the_source):
+    def body(m, x):
+        m.b(h := m.a(x))
+        written, other = (h, m.b.kept) if writes_the_source else (m.b.kept, h)
+        written.mul_(3)
+        return other + 0
+
+    def drive(model, x):
+        (result := model(x)).sum().backward()
+        return result, model.a.bias.grad
+
+    on_both(rig, Pair(body, b=Layer(keeps)), drive)
+
+
+def test_a_kept_argument_of_a_subclass(rig):
+    class Tagged(torch.Tensor):
+        pass
+
+    def drive(model, x):
+        model(tagged := x.as_subclass(Tagged))
+        tagged.add_(1)
+        return model(tagged + 1).as_subclass(torch.Tensor)
+
+    on_both(rig, Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: x + vars(m).setdefault("kept", x))), drive)
+
+
+def slice_and_its_loss(m, x):
+    part = (h := m.b(x))[:2]
+    return h, part, part.square().sum()
+
+
+@pytest.mark.parametrize("name", [lambda x: x, torch.autograd.graph.get_gradient_edge])
+def test_the_gradient_at_a_slice_of_another_result_is_whole(rig, name):
+    def drive(model, x):
+        whole, part, loss = model(x)
+        (gradient,) = torch.autograd.grad(loss + part.sum() + whole.sum(), name(part))
+        whole.detach().add_(1)
+        return gradient, part.detach()
+
+    on_both(rig, Pair(slice_and_its_loss), drive)
+
+
+def test_a_write_that_autograd_could_not_follow_to_such_a_slice_is_refused(rig):
+    whole, part, _ = placed(Pair(slice_and_its_loss), split(rig))(rows().to(rig.a))
+    whole.mul_(2)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        part.sum()
+
+
+def test_a_link_that_attach_did_not_know_of_is_checked_at_its_first_copy(rig, monkeypatch):
+    first, second = rig.accelerators(2)
+    monkeypatch.setattr(links, "_checked", set())
+    monkeypatch.setattr(links, "delivers", lambda *_: False)
+    model = autoplace.attach(nn.Linear(4, 4), second)
+    with pytest.raises(autoplace.PlacementError, match="arrived with other values"):
+        model(rows().to(first))
+
+
+def test_a_hook_that_is_registered_under_repair_is_repaired(rig):
+    x = torch.ones(4, device=rig.b, requires_grad=True)
+    with autoplace.repair():
+        x.register_hook(lambda gradient: gradient * torch.arange(4.0))
+    x.sum().backward()
+    same(x.grad, torch.arange(4.0))
+
+
+class FetchesItsBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.after = nn.Buffer(torch.eye(4)), nn.ReLU()
+
+    @torch.no_grad()
+    def forward(self, x):
+        return self.after(x @ self.weight.to(x.device)), str(x.device)
+
+
+def test_a_layer_may_fetch_a_buffer_in_a_decorated_forward_of_its_base_class(rig):
+    class Derived(FetchesItsBuffer):
+        def forward(self, x):
+            return super().forward(x)
+
+    assert autoplace.attach(nn.Sequential(Derived()))(rows().to(rig.b))[1] == str(rig.b)
