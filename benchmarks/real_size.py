@@ -61,7 +61,12 @@ PAGED = [
     Row("flux2 --px 512", "24,24", 1.00, ram=128),
     Row("llama-full --tokens 4096", "24,24", 1.40, ram=128),
     Row("flux2 --px 512", "96", ram=128),
-    Row("llama-decode", "24", ram=64),
+    *(Row(f"flux2 --quantise {name}", cards, ram=64) for name in ("torchao", "quanto") for cards in ("24", "24,24")),
+    *(Row("flux2 --quantise bitsandbytes", cards, ram=64) for cards in ("16", "16,16")),
+    *(Row("flux2 --px 512 --compile", cards, ram=128) for cards in ("24", "24,24")),
+    *(Row("flux2-sample --fp8", cards, ram=64) for cards in ("24", "24,24")),
+    *(Row("llama-decode", cards, ram=64) for cards in ("12", "12,12")),
+    *(Row("sdxl", cards, ram=32) for cards in ("3", "3,3")),
 ]
 
 
