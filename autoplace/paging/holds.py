@@ -44,6 +44,7 @@ class Holds:
         self.running: dict[int, Any] = {}
         self.calls: weakref.WeakSet[Pointers] = weakref.WeakSet()
         self._collectives: list[tuple[Any, Keys]] = []
+        self._found: list[tuple[int, int, Keys]] = []  # by a search, after the thread and the id of the entry
 
     def keys(self) -> set[int]:
         held: set[int] = set()
@@ -52,9 +53,17 @@ class Holds:
         if self._collectives:
             self._collectives = [each for each in self._collectives if not each[0].is_completed()]
             held.update(*(keys for _, keys in self._collectives))
+        if self._found:
+            self._found = [each for each in self._found if id(self.running.get(each[0])) == each[1]]
+            held.update(*(keys for _, _, keys in self._found))
         if self.calls:
             held.update(*(list(call.keys) for call in self.calls))
         return held
+
+    def hold_for_other_kernels(self, keys: Keys) -> None:
+        """A search has found these. A kernel that is written in Python may have made them, and still be using them."""
+        own, entries = threading.get_ident(), list(self.running.items())
+        self._found += [(thread, id(entry), keys) for thread, entry in entries if thread != own and entry is not None]
 
     def is_operand(self, key: int) -> bool:
         """Whether an operator that is running on this thread was given the storage."""

@@ -26,7 +26,7 @@ from autoplace.paging import room
 from autoplace.paging.card import Card
 from autoplace.paging.files.parking import Mappings
 from autoplace.paging.files.resting import Resting
-from autoplace.paging.holds import Holds
+from autoplace.paging.holds import Holds, Keys
 from autoplace.paging.host import Host
 from autoplace.paging.lending.twins import TwinTable
 from autoplace.paging.operators import Operator
@@ -170,7 +170,7 @@ class Ledger:
             for card in self.cards.values():
                 card.start()
             self.is_busy = True
-            self.find_pages()
+            self._adopt_all()
 
     def look_closer(self, cards: Iterable[Card], is_last_resort: bool = False) -> bool:
         """For cards that are full of what is in no page: small tensors, or ones from before `gc.freeze()`.
@@ -195,13 +195,19 @@ class Ledger:
         return card.other - small > _UNSEEN * card.budget
 
     def find_pages(self) -> bool:
-        """Adopt every storage that Python knows of. False if none was new."""
-        before = len(self.pages)
+        """Search again. False if no storage was new."""
+        before = set(self.pages)
+        self._adopt_all()
+        found = Keys(set(self.pages) - before)
+        self.holds.hold_for_other_kernels(found)
+        return bool(found)
+
+    def _adopt_all(self) -> None:
+        """Every storage that Python knows of."""
         for storage in _storages():
             self.adopt(storage, is_new=False)
         for card in self.cards.values():
             card.measure()
-        return len(self.pages) > before
 
     # Pages
 

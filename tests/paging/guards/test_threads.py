@@ -10,9 +10,19 @@ import torch
 from torch import nn
 
 import autoplace
+from autoplace._torch import operator_api
 from autoplace.paging.mode import MODE
 from tests.paging.guards.test_storages import WANT
-from tests.paging.support import assert_cured, exactly, is_out, paged_out, paging, small_devices, values
+from tests.paging.support import (
+    assert_cured,
+    exactly,
+    is_out,
+    page_everything_out,
+    paged_out,
+    paging,
+    small_devices,
+    values,
+)
 
 pytestmark = pytest.mark.usefixtures("no_mirror")
 
@@ -39,6 +49,19 @@ def test_threads_share_a_full_device():
         assert_cured(script, 0.2)
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_what_a_search_finds_stays_while_another_threads_kernel_may_be_filling_it():
+    paging()
+    ledger = MODE.ledger
+    ledger.wake()
+    with operator_api.unobserved():
+        inside_a_kernel = values()
+    ledger.holds.running[-1] = (), {}, None
+    page_everything_out()
+    assert not is_out(inside_a_kernel)
+    ledger.holds.running[-1] = None
+    exactly(paged_out(inside_a_kernel), WANT)
 
 
 @torch.library.custom_op("autoplace_tests::ask_a_thread", mutates_args=())
