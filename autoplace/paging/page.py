@@ -238,7 +238,7 @@ class Page(weakref.ref[UntypedStorage]):
         if self.role is UNKNOWN or not may_be_trained:
             self.role = FROZEN
 
-    def note_dealt(self, stays: bool) -> None:
+    def note_dealt(self, stays: bool | None) -> None:
         self.stays = stays
 
     def take_role_of(self, other: Page) -> None:

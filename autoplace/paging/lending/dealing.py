@@ -14,6 +14,7 @@ from autoplace.transfer.speeds import Speeds
 
 _SHARES = 16  # the home card's share is tried in so many steps
 _FIXED_COST = 1e-3  # seconds of Python, for a turn and for paging a block
+_PER_MODULE = 1e-4  # seconds of Python for one pass, on a fast host
 _EXPOSED = 0.1  # of the copies from the host, is taken to delay the step although compute could hide them
 
 
@@ -22,6 +23,7 @@ class Load(NamedTuple):
 
     flops: float  # of its forward
     nbytes: float  # that it keeps on its card
+    modules: int = 1
 
 
 class Work(NamedTuple):
@@ -49,6 +51,12 @@ def best_deal(work: Work, offers: Sequence[Offer]) -> list[int]:
         return float(f"{seconds_of(deal, work, offers):.9g}"), fullest
 
     return min(_deals(work, offers), key=cost)
+
+
+def is_bound_by_python(work: Work, home: Offer) -> bool:
+    """Whether one card would wait for Python, copies and all. An operator on a borrowed card takes Python longer."""
+    python = _PER_MODULE * work.passes * sum(block.modules for block in work.blocks)
+    return seconds_of([0] * len(work.blocks), work, [home]) < python
 
 
 def seconds_of(deal: Sequence[int], work: Work, offers: Sequence[Offer]) -> float:

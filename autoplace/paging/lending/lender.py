@@ -145,6 +145,9 @@ class Lender:
             seat.index, seat.is_fixed = self._index, True
             if cause not in self.kept_at_home:
                 self.kept_at_home[cause] = None
+                with self._ledger.lock:  # the deal gave this card fewer blocks, and so let too many weights stay
+                    for page in self.home.pages.values():
+                        page.note_dealt(None)
                 say(f"The blocks that use {cause} stay on {self.home.device}, since it can run only there.")
 
     # Running

@@ -57,7 +57,7 @@ class CalledModel:
         counts = [sum(weight.numel() for weight in each) for each in weights]
         trained = sum(weight.numel() for each in weights for weight in each if weight.requires_grad)
         loads = [
-            Load(2.0 * count * rows, self.need(block) + extra / len(blocks))
+            Load(2.0 * count * rows, self.need(block) + extra / len(blocks), len(list(block.modules())))
             for block, count in zip(blocks, counts, strict=True)
         ]
         backward = 1 + trained / max(sum(counts), 1) if self.is_trained else 0

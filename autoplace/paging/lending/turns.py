@@ -196,9 +196,13 @@ class Turns:
         outside = max(need + model.extra - sum(block.nbytes for block in work.blocks), 0)
         rooms = [_FOR_WEIGHTS * card.budget - taken.get(card.device.index, 0) for card in cards]
         rooms[0] -= outside
-        deal = dealing.best_deal(
-            work, [dealing.Offer(x, _rates(card, home)) for x, card in zip(rooms, cards, strict=True)]
+        offered = [dealing.Offer(room, _rates(card, home)) for room, card in zip(rooms, cards, strict=True)]
+        is_in_vain = (
+            need > _MEASURABLE
+            and self._ledger.host.has_room_to_spare(need)
+            and dealing.is_bound_by_python(work, offered[0])
         )
+        deal = dealing.best_deal(work, offered[:1] if is_in_vain else offered)
         seated = [cards[position] for position in deal]
         if any(deal) or model.loads:
             self._seat(waiting, seated)

@@ -171,6 +171,14 @@ def test_a_raw_pointer_brings_it_home_and_keeps_the_block_there(capsys):
     assert index == 0 and "stay on sim:0" in capsys.readouterr().err
 
 
+def test_a_block_that_is_kept_at_home_cancels_the_choice_of_weights_that_stay():
+    weight = values()
+    page_of(weight).note_dealt(stays=True)
+    with seated_on(1):
+        MODE.ledger.lender._keep_block_at_home("a kernel")
+    assert page_of(weight).stays is None
+
+
 def test_memory_that_another_library_points_into_stays_at_home():
     tensor = values()
     tensor.__dlpack__()

@@ -221,3 +221,9 @@ def test_a_model_whose_weights_are_buffers_is_dealt():
     launched(0.4, 0.4)
     model.to(0)(batch())
     assert set(cards_of(model)) == {0, 1}
+
+
+@pytest.mark.parametrize(("modules", "is_bound"), [(10, False), (10_000, True)])
+def test_many_small_layers_are_bound_by_python(modules, is_bound):
+    work = dealing.Work([dealing.Load(1e12, 1e9, modules)] * 4, crossing=1e6, backward=1, recomputes=True)
+    assert dealing.is_bound_by_python(work, dealing.Offer(3e9, Speeds(link=24e9, flops=150e12))) == is_bound
