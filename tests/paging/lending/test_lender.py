@@ -290,13 +290,11 @@ def test_ctrl_c_at_any_line_of_a_crossing_loses_nothing():
     assert lines > 50 and not MODE.ledger.is_moving()
 
 
-def test_a_weight_that_moves_takes_no_more_ram():
-    ledger = MODE.ledger
-    slab = ledger.cards[0].copier.pool._usual_slab
-    weight = paged_out(torch.nn.Parameter(values(slab // 4), requires_grad=False))
+def test_a_weight_that_moves_keeps_its_place_in_ram():
+    weight = paged_out(nn.Parameter(values(), requires_grad=False))
     page_of(weight).note_reading(may_be_trained=False)
     page_of(weight).note_dealt(stays=False)
-    before = ledger.host.peak
+    address = page_of(weight).copy.address()
     send_away(weight)
-    assert page_of(ledger.twins.with_bytes(weight)).copy is not None and ledger.host.peak == before
-    exactly(weight, torch.arange(float(slab // 4)))
+    assert page_of(MODE.ledger.twins.with_bytes(weight)).copy.address() == address
+    exactly(weight, WANT)
