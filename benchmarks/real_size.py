@@ -66,7 +66,7 @@ PAGED = [
     *(Row("flux2 --px 512 --compile", cards, ram=128) for cards in ("24", "24,24")),
     *(Row("flux2-sample --fp8", cards, ram=64) for cards in ("24", "24,24")),
     *(Row("llama-decode", cards, ram=64) for cards in ("12", "12,12")),
-    *(Row("sdxl", cards, ram=32) for cards in ("3", "3,3")),
+    Row("sdxl", "3", ram=32),
 ]
 
 
