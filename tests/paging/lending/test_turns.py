@@ -157,7 +157,7 @@ def is_not_named(monkeypatch):
     ],
 )
 def test_a_card_that_is_not_ours_is_left_alone_and_one_line_says_why(cause, words, monkeypatch, capsys):
-    launched(0.4, 0.4)
+    launched(0.7, 0.7)
     reference, kept = Net().requires_grad_(False), cause(monkeypatch)
     want, model = reference(batch(device="cpu")), reference.to(0)
     for _ in range(3):
