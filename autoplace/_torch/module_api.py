@@ -33,6 +33,11 @@ def bookkeeping(module: nn.Module) -> list[Any]:
     return [vars(module)[name] for name in _BOOKKEEPING if name in vars(module)]
 
 
+def attributes_in(model: nn.Module) -> list[Any]:
+    """Every module's weights and other attributes."""
+    return [value for module in model.modules() for value in (*vars(module).values(), *own_weights(module))]
+
+
 def own_weights(module: nn.Module) -> list[Any]:
     parameters, buffers = stores(module)
     return [*parameters.values(), *buffers.values()]

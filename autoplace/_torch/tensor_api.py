@@ -74,6 +74,12 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def span_of(view: torch.Tensor) -> tuple[int, int]:
+    """Its first element in its storage, and the one after its last. It must have elements."""
+    start = int(view.storage_offset())
+    return start, start + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True)) + 1
+
+
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """What a wrapper subclass, such as a quantised weight, keeps its data in."""
     flatten = getattr(tensor, "__tensor_flatten__", None)

@@ -167,8 +167,7 @@ class Card:
             return False
         nbytes, nursery = storage_api.size_of(storage), self.nursery
         if nbytes < self.smallest:
-            self.other += nbytes
-            self.until_reading -= nbytes
+            self.count_small(nbytes)
         elif nbytes > nursery.largest:
             return False
         elif (key := storage_api.key_of(tensor)) not in nursery.members:

@@ -50,6 +50,7 @@ def _dispatch(mode: PagingMode, op: Any, types: Any, args: Sequence[Any] = (), k
             except RuntimeError:
                 if ledger is None or not ledger.is_busy:
                     raise
+            return _view_without_bytes(ledger, operator, args, kwargs)
         return _view(ledger, operator, args, kwargs)
     if operator.loses_versions:
         return _raising_versions(ledger, operator, args, kwargs)
@@ -129,22 +130,22 @@ def _view(ledger: Ledger | None, operator: Operator, args: Sequence[Any], kwargs
         return call(*args, **kwargs)
     if ledger.is_busy and type(tensor) is not Tensor and operator.op is not _DETACH:  # `state_dict()` trains nothing
         ledger.note_weight(tensor)
-    nbytes = operator.is_geometry and ledger.twins.by_key and _bytes_elsewhere(ledger, tensor, are_out=False)
-    if not nbytes:
+    if not (operator.is_geometry and ledger.twins.by_key and _bytes_elsewhere(ledger, tensor, are_out=False)):
         try:
             return call(*args, **kwargs)
         except RuntimeError:
             if not ledger.is_busy:
                 raise
-        nbytes = operator.is_geometry and _bytes_elsewhere(ledger, tensor, are_out=True)
-    if (
-        nbytes
-        and dispatch_stack.is_empty()
-        and (view := views.without_memory(operator.op, args, kwargs, nbytes)) is not None
-    ):
+    return _view_without_bytes(ledger, operator, args, kwargs)
+
+
+def _view_without_bytes(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """torch has refused it, or would. It is worked out from the geometry, or else the bytes come back for it."""
+    nbytes = operator.is_geometry and dispatch_stack.is_empty() and _bytes_elsewhere(ledger, args[0], are_out=True)
+    if nbytes and (view := views.without_memory(operator.op, args, kwargs, nbytes)) is not None:
         return view
     with access.reading(ledger, args):
-        return call(*args, **kwargs)
+        return operator.call(*args, **kwargs)
 
 
 def _bytes_elsewhere(ledger: Ledger, tensor: Tensor, are_out: bool) -> int:

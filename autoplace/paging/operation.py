@@ -111,7 +111,7 @@ class Operation:
         ledger, self.pages, self.cards = self.ledger, [], []
         self.tensors = storage_api.dense_parts(self.tensors)
         target = self.kwargs.get("device")
-        if target is not None and isinstance(target, torch.device) and (card := ledger.card(target)) is not None:
+        if isinstance(target, torch.device) and (card := ledger.card(target)) is not None:
             self.cards.append(card)
         for tensor in self.tensors:
             key, is_plain = storage_api.key_of(tensor), type(tensor) is Tensor

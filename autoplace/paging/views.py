@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autoplace._torch.storage_api import with_geometry
+from autoplace._torch.tensor_api import span_of
 
 # These only choose sizes, strides and an offset. The other views either check no size, or are rare.
 ONLY_GEOMETRY = re.compile(
@@ -23,7 +24,7 @@ def without_memory(op: Any, args: Sequence[Any], kwargs: dict[str, Any], nbytes:
     tensor = args[0]
     offset = tensor.storage_offset()
     shape = op(with_geometry(_endless(), tensor.shape, tensor.stride(), offset), *args[1:], **kwargs)
-    if op is torch.ops.aten.as_strided.default and _end_of(shape) * tensor.element_size() > nbytes:
+    if op is torch.ops.aten.as_strided.default and shape.numel() and span_of(shape)[1] * tensor.element_size() > nbytes:
         return None
     if tensor.is_inference() != torch.is_inference_mode_enabled():  # a view is of the same kind as its base
         with torch.inference_mode(tensor.is_inference()):
@@ -35,11 +36,6 @@ def _like(shape: Any, tensor: Tensor, offset: int) -> Any:
     if isinstance(shape, list):
         return [_like(each, tensor, offset) for each in shape]
     return with_geometry(tensor, shape.shape, shape.stride(), shape.storage_offset() - offset)
-
-
-def _end_of(view: Tensor) -> int:
-    steps = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-    return int(view.storage_offset()) + steps + 1 if view.numel() else 0
 
 
 @functools.cache

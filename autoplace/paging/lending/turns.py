@@ -41,6 +41,7 @@ _WORTH_DEALING = 1 / 50  # of the card, as a model's weights, gradients and stat
 _FOR_WEIGHTS = 0.75  # of a card's budget
 _ALIKE = 1.25  # measured speeds within this factor are taken to be equal
 _MEASURABLE = 1 << 30  # on a smaller device, the samples only show the time of a launch
+_TOY = 1 << 30  # a smaller model always waits for Python, and is dealt all the same, as in a trial of two cards
 _PYTHON_SECONDS = 0.03  # for a block's step; a model that fits is dealt only if its blocks take longer
 
 
@@ -198,9 +199,7 @@ class Turns:
         rooms[0] -= outside
         offered = [dealing.Offer(room, _rates(card, home)) for room, card in zip(rooms, cards, strict=True)]
         is_in_vain = (
-            need > _MEASURABLE
-            and self._ledger.host.has_room_to_spare(need)
-            and dealing.is_bound_by_python(work, offered[0])
+            need > _TOY and self._ledger.host.has_room_to_spare(need) and dealing.is_bound_by_python(work, offered[0])
         )
         deal = dealing.best_deal(work, offered[:1] if is_in_vain else offered)
         seated = [cards[position] for position in deal]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autoplace import transfer
 from autoplace._torch import autograd_api, tensor_api
+from autoplace._torch.tensor_api import span_of
 from autoplace.hardware.devices import CPU
 
 
@@ -37,22 +38,16 @@ def common_bases(tensors: list[Tensor]) -> dict[int, Tensor]:
 
 def _base_of(views: list[Tensor]) -> Tensor | None:
     """None if they lie apart. With gradients it is the tensor that they were taken from, which has their history."""
-    spans = sorted(map(_span, views))
+    spans = sorted(map(span_of, views))
     if all(left[1] <= right[0] for left, right in itertools.pairwise(spans)):
         return None
     start, end = spans[0][0], max(end for _, end in spans)
     bases = [tensor_api.view_base(view) for view in views if view.requires_grad] or views
-    covering = [x for x in bases if x.dtype == views[0].dtype and _span(x)[0] <= start and end <= _span(x)[1]]
+    covering = [x for x in bases if x.dtype == views[0].dtype and span_of(x)[0] <= start and end <= span_of(x)[1]]
     whole = next(filter(Tensor.is_contiguous, covering), None)
     if whole is None and not bases[0].requires_grad:
         return views[0].as_strided((end - start,), (1,), start)
     return whole
-
-
-def _span(view: Tensor) -> tuple[int, int]:
-    """Its first element in its storage, and the one after its last."""
-    start = int(view.storage_offset())
-    return start, start + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True)) + 1
 
 
 def same_view(source: Tensor, copy: Tensor, view: Tensor) -> Tensor:

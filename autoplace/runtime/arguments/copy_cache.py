@@ -42,7 +42,7 @@ class CopyCache:
         self.requests = 0
         self.reached_host = False
         self.returned: list[weakref.ref[torch.Tensor]] = []  # copies for the caller, whose sources have no history
-        self.lent_to: list[tuple[object, weakref.ref[torch.nn.Module]]] = []  # the memory of each moved argument
+        self.lent_to: list[tuple[list[object], weakref.ref[torch.nn.Module]]] = []  # its moved arguments' memory
 
     def fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
         self.requests += 1

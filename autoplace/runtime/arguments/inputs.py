@@ -80,8 +80,9 @@ class Inputs(Mover):
             links.update_all()
             for source, cached, _ in self._tensors.values():
                 links.add(source, cached.copy, self.state.label)
-                if self.state.scan.holds_user_code and not self.state.scan.unwatchable:
-                    self.call.copies.lent_to.append((cached.memory, self.state.module))
+            if self.state.scan.holds_user_code and not self.state.scan.unwatchable:
+                memories = [cached.memory for _, cached, _ in self._tensors.values()]
+                self.call.copies.lent_to.append((memories, self.state.module))
 
     def _update_containers(self, results: Results | None) -> None:
         originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}
@@ -191,7 +192,8 @@ class Results(Mover):
         if not kept:
             return moved
         substitutes = Substitutes(self.state, {id(twin): original for original, twin, _, _ in kept})
-        staying = _attributes_of(self.state.module()) | set(map(id, leaves(self._arguments)))
+        model: Any = self.state.module()
+        staying = set(map(id, (*module_api.attributes_in(model), *leaves(self._arguments))))
         for original, _, kind, changes in kept:
             items = containers.items_of(original, kind)
             free = [key for key in changes if staying.isdisjoint(map(id, containers.tensors_in(items[key])))]
@@ -243,11 +245,6 @@ class Results(Mover):
 def _may_be_kept(call: Call) -> bool:
     """A checkpointed region keeps its copies for itself, and needs them as they were."""
     return not (call.regions.open or call.regions.replaying or call.is_traced)
-
-
-def _attributes_of(model: Any) -> set[int]:
-    """The ids of every module's weights and other attributes."""
-    return {id(value) for x in model.modules() for value in (*vars(x).values(), *module_api.own_weights(x))}
 
 
 def _parted_aliases(state: ModuleState) -> PlacementError:

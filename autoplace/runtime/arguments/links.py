@@ -169,16 +169,16 @@ def hand_over(copy: Tensor) -> None:
         copy.__class__ = Linked
 
 
-def hand_over_if_kept(memory: object, receiver: nn.Module | None) -> None:
-    """For a moved argument, once the call has ended. Anyone may read or write what a module keeps as an attribute."""
-    link = _links.get(memory)
-    if link is None or not link.is_alive() or receiver is None:
+def hand_over_if_kept(memories: list[object], receiver: nn.Module | None) -> None:
+    """For moved arguments, once the call has ended. Anyone may read or write what a module keeps as an attribute."""
+    alive = {memory: link for memory in memories if (link := _links.get(memory)) and link.is_alive()}
+    if not alive or receiver is None:
         return
-    values = [x for each in receiver.modules() for x in (*vars(each).values(), *module_api.own_weights(each))]
-    kept = [value for value in values if type(value) is Tensor and tensor_api.memory_of(value) == memory]
-    if kept:
+    tensors = [value for value in module_api.attributes_in(receiver) if type(value) is Tensor]
+    kept = [(tensor, alive[memory]) for tensor in tensors if (memory := tensor_api.memory_of(tensor)) in alive]
+    for link in {link for _, link in kept}:
         link.remember_values()
-    for tensor in kept:
+    for tensor, _ in kept:
         tensor.__class__ = Linked
 
 

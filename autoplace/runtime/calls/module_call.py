@@ -82,8 +82,8 @@ def run_outermost(
     for copy in [reference() for reference in call.copies.returned]:
         if copy is not None:
             links.hand_over(copy)
-    for memory, receiver in call.copies.lent_to:
-        links.hand_over_if_kept(memory, receiver())
+    for memories, receiver in call.copies.lent_to:
+        links.hand_over_if_kept(memories, receiver())
     return result
 
 
