@@ -46,6 +46,7 @@ def choose_staying(weights: Sequence[Page], index: int, room: float, budget: int
 class Arrivals:
     def __init__(self) -> None:
         self._left = 0  # of the load that was announced
+        self.bytes_to_wait = 0.0  # of those, on the host
         self._huge = 0.0  # bytes
         self._uploaded = self._pinned = _EvenShare(1)
 
@@ -55,12 +56,13 @@ class Arrivals:
         self._huge = _HUGE * budget
         if self._left:
             staying = max(room - (1 - _STAYING) * budget, 0)
+            self.bytes_to_wait = nbytes - staying
             self._uploaded = _EvenShare(staying / nbytes)
-            self._pinned = _EvenShare((pinnable - _PINNED_FOR_OTHERS * budget) / (nbytes - staying))
+            self._pinned = _EvenShare((pinnable - _PINNED_FOR_OTHERS * budget) / self.bytes_to_wait)
         return bool(self._left)
 
     def end(self) -> None:
-        self._left = 0
+        self._left = self.bytes_to_wait = 0
 
     def place_for(self, nbytes: int, room: int, is_parameter: bool) -> Place | None:
         """Where a weight should wait. None if it should be uploaded."""
@@ -69,4 +71,5 @@ class Arrivals:
         self._left -= nbytes
         if self._uploaded.takes(nbytes, insists=self._huge <= nbytes <= room - self._huge):
             return None
+        self.bytes_to_wait -= nbytes
         return Place.PINNED if self._pinned.takes(nbytes) else Place.UNPINNED

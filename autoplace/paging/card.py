@@ -268,6 +268,8 @@ class Card:
         if storage is None:  # it has died since the pages were last settled, and must not be offered again
             self.schedule.forget(page)
         elif page.state is OUT:
+            if isinstance(page.copy, FileCopy) and page.copy.cached is None:
+                self.resting.open_reader(self.copier)
             self.copier.fetch(page, storage)
             self.resident += page.nbytes
             self.schedule.fetched(page, self.nbytes)
@@ -323,8 +325,11 @@ class Card:
         self, page: Page, storage: torch.UntypedStorage, source: torch.Tensor, place: Place
     ) -> None:
         """Evict a page that has not been filled yet, with the bytes of `source`, which is on the host."""
+        self.resting.expect_reading(page, storage, self.arrivals.bytes_to_wait)
         if not (self.resting.prefers_file(page, storage) and self.resting.rest_in_file(page, storage, source)):
-            self.copier.save_from_host(page, source, pins=place is Place.PINNED)
+            # When RAM is short, the only room to spare is in slabs that are pinned already.
+            pins = place is Place.PINNED or not self._host.has_room_to_spare(page.nbytes)
+            self.copier.save_from_host(page, source, pins)
         self.evict(page)
 
     def _after_reading(self, page: Page, storage: torch.UntypedStorage, copy: FileCopy) -> None:

@@ -13,7 +13,6 @@ the state of its page.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -43,15 +42,16 @@ class Copier:
         self.note_stream()
         self.home = self._read_stream(device.index)  # names the stream on which weights are allocated
         self.moves = 0  # of the home
+        self.has_reader = False
         self._mirrors = mirror.works(device)
 
-    @functools.cached_property
-    def reader(self) -> Reader:
-        return Reader(self.pool.host, self.pool.device_bytes)
+    def open_reader(self) -> None:
+        self.reader = Reader(self.pool.host, self.pool.device_bytes)
+        self.has_reader = True
 
     @property
     def waited_for_files(self) -> float:
-        return self.reader.waited if "reader" in vars(self) else 0.0
+        return self.reader.waited if self.has_reader else 0.0
 
     def knows_stream(self) -> bool:
         return self._read_stream(self.device.index) in self._compute
@@ -198,7 +198,7 @@ class Copier:
 
     def close(self) -> None:
         self.finish()
-        if "reader" in vars(self):
+        if self.has_reader:
             self.reader.close()
 
     def _move(self, step: Callable[[Page, UntypedStorage], Any], page: Page, storage: UntypedStorage) -> Any:

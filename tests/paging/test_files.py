@@ -86,6 +86,23 @@ def test_weights_larger_than_device_and_host_together(loader, path, weights):
     exactly(loaded, weights)
 
 
+def test_the_buffer_for_reading_fits_in_the_hosts_limit(path, weights):
+    small_machine()
+    loaded, host = opened(path), MODE.ledger.host
+    autoplace.enable({"cpu": (limit := host.used)})
+    exactly([x.sum() for x in reversed(loaded.values())], [x.sum() for x in reversed(weights.values())])
+    assert MODE.ledger.cards[0].bytes_read and host.peak <= limit
+
+
+def test_a_load_that_ram_cannot_hold_leaves_pinned_memory_for_reading(path, monkeypatch):
+    monkeypatch.setattr("autoplace.paging.host._PINNED_SHARE_OF_LIMIT", 1 / 8)
+    monkeypatch.setattr("autoplace.paging.arrivals._PINNED_FOR_OTHERS", -64)  # so that weights ask for all of it
+    small_machine()
+    model = nn.ParameterDict(safetensors.torch.load_file(path)).requires_grad_(False).to(0)
+    assert all(weight.sum().isfinite() for weight in model.values())
+    assert MODE.ledger.cards[0].copier.reader._buffer.is_pinned()
+
+
 def test_weights_that_are_copied_into_a_model(path, weights):
     paging(128 * KIB, memory={"cpu": 1024 * KIB})
     loaded = into_existing(path)

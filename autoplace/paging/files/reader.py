@@ -19,9 +19,13 @@ from autoplace.transfer.extents import Extent, Extents
 _THREADS = 2  # one checks what it has read while the other reads
 
 
+def buffer_bytes(host: Host, device_bytes: int) -> int:
+    return min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), pinned.LARGEST_SLAB)
+
+
 class Reader:
     def __init__(self, host: Host, device_bytes: int) -> None:
-        nbytes = min(pinned.power_of_two(min(device_bytes, host.limit or device_bytes) // 8), pinned.LARGEST_SLAB)
+        nbytes = buffer_bytes(host, device_bytes)
         buffer = host.pin(nbytes)
         if buffer is None:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")

@@ -16,6 +16,7 @@ from autoplace.hardware import host_memory
 from autoplace.paging.copier import Copier
 from autoplace.paging.files.file_copy import FileCopy
 from autoplace.paging.files.finder import Finder, forget_source, source_of
+from autoplace.paging.files.reader import buffer_bytes
 from autoplace.paging.host import HostIsFull
 from autoplace.paging.page import OUT, TRAINED, Page
 from autoplace.text.console import say
@@ -72,6 +73,20 @@ class Resting:
         return any([self._give_up_ram(page) for page in candidates[: len(candidates) // _RELIEF + 1]]) or (  # noqa: C419
             bool(candidates) and self.relieve_host()
         )
+
+    def expect_reading(self, page: Page, storage: UntypedStorage, bytes_to_come: float) -> None:
+        """If RAM cannot hold a load, the buffer for reading is made first, while there is pinned memory for it."""
+        copier = self.copiers[page.index]
+        if source_of(storage) is not None and not copier.pool.host.has_room_to_spare(int(bytes_to_come)):
+            self.open_reader(copier)
+
+    def open_reader(self, copier: Copier) -> None:
+        """Make the buffer through which a device's files are read, within the host's limit."""
+        if not copier.has_reader:
+            nbytes = buffer_bytes(copier.pool.host, copier.pool.device_bytes)
+            while not copier.pool.host.has_room(nbytes) and self.relieve_host():
+                pass
+            copier.open_reader()
 
     def leave_file(self, page: Page) -> None:
         """Give a page that is out a copy in the host's memory, in place of its file."""
