@@ -29,6 +29,12 @@ def same(got, want, rtol=1e-4, atol=1e-5):
     torch.testing.assert_close(got, want, check_device=False, rtol=rtol, atol=atol)
 
 
+def write_unseen(tensor, write):
+    """As a raw kernel does: no mode and no version counter shows it."""
+    with torch._C.DisableTorchFunction():
+        write(tensor.data)
+
+
 def gradients(model):
     found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     assert found, "no gradient arrived"

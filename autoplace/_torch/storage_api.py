@@ -118,6 +118,16 @@ def has_own_memory(tensor: Tensor) -> bool:
     return not has_own_dispatch(type(tensor))
 
 
+def has_dense_values(tensor: Tensor) -> bool:
+    """Whether its values are the elements of its own storage. It may be any tensor that the garbage collector lists."""
+    try:
+        return has_own_memory(tensor) and not (
+            isinstance(tensor, _FAKES) or tensor.is_quantized or tensor._is_zerotensor()
+        )
+    except (RuntimeError, AttributeError):
+        return False
+
+
 def has_own_dispatch(kind: type[Tensor]) -> bool:
     """Whether a subclass handles its operators itself. `Parameter` does not."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

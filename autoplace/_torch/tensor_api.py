@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -38,6 +39,27 @@ def _nothing(dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(0, dtype=dtype, device="cpu")
 
 
+def is_held(reference: Callable[[], torch.Tensor | None]) -> bool:
+    """Whether Python holds a tensor's object. torch keeps that alive too, while a graph or a view uses the tensor."""
+    tensor = reference()
+    if tensor is None:
+        return False
+    with ignoring_subclasses():
+        by_torch = int(tensor._use_count() > 1)  # type: ignore[attr-defined]
+    probe = object()  # it is held as `tensor` is here, by one variable
+    return sys.getrefcount(tensor) - by_torch > sys.getrefcount(probe)
+
+
+def with_lazy_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    tensor = tensor.conj() if is_conj else tensor
+    return torch._neg_view(tensor) if is_neg else tensor
+
+
+def break_graph() -> None:
+    """For code that `torch.compile` is tracing."""
+    torch._dynamo.graph_break()
+
+
 def known_version(tensor: torch.Tensor) -> int:
     return version(tensor) or 0
 
@@ -64,6 +86,10 @@ _own_version = operator.attrgetter("_version")
 def collect_hooks(tensor: torch.Tensor, hooks: dict[int, Any]) -> None:
     """Make `register_hook` on a tensor that is no leaf put the hook there, and do nothing else."""
     tensor._backward_hooks = hooks
+
+
+def collected_hooks(tensor: torch.Tensor) -> Sized:
+    return () if tensor._backward_hooks is None else tensor._backward_hooks
 
 
 def mark_as_parameter(tensor: Any) -> None:

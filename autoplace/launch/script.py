@@ -18,6 +18,7 @@ def run(target: str, is_module: bool, arguments: Sequence[str]) -> None:
     is_file = not is_module and os.path.isfile(target) and not target.endswith((".zip", ".pyz", ".pyc"))
     if not sys.flags.safe_path:  # the first entry is the launcher's own
         sys.path[:1] = [os.getcwd()] if is_module else [os.path.dirname(os.path.realpath(target))] if is_file else []
+        shadows.note_launchers_imports()
         shadows.give_way(sys.path[:1])
     if is_module:
         _run_module(target)

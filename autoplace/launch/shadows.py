@@ -30,6 +30,13 @@ def past_the_scripts_files() -> Iterator[None]:
         sys.modules.update(theirs)
 
 
+def note_launchers_imports() -> None:
+    """Python lists modules as their imports end, and `site` is the last that a script would find there."""
+    names = list(sys.modules)
+    later = names[names.index("site") + 1 :] if "site" in names else []
+    _ours.update(name for name in later if name.partition(".")[0] in sys.stdlib_module_names)
+
+
 def give_way(folders: list[str]) -> None:
     """Forget those of our imports whose names these folders have too. Our modules keep what they have imported."""
     for name in _found_in(folders, _ours):

@@ -9,6 +9,7 @@ import torch
 from autoplace._torch import module_api
 from autoplace.hardware.devices import CPU, DeviceSwitch
 from autoplace.runtime.arguments.copy_cache import CopyCache
+from autoplace.runtime.arguments.survivors import Survivors
 from autoplace.runtime.checkpointing.regions import OpenRegions, Region
 from autoplace.runtime.checkpointing.relay import Relay
 from autoplace.runtime.modules.state import ModuleState
@@ -75,6 +76,7 @@ class Call:
         self.regions = OpenRegions(replaying)
         self.relay: Relay | None = None  # for a call that trains on several cards
         self.copies = CopyCache(self.regions)
+        self.survivors = Survivors()
         self.at_operands = DeviceSwitch()  # in code that spans devices, the current device follows the tensors
         self.undo: Undo = []
         self.is_traced = module_api.jit_trace() is not None  # asked once, since that is slow

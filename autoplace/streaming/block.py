@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -18,13 +20,15 @@ import torch
 from torch import Tensor, nn
 
 from autoplace import stored, transfer
-from autoplace._torch import autograd_api, checkpoint_api, module_api, tensor_api
+from autoplace._torch import autograd_api, checkpoint_api, module_api, storage_api, tensor_api
 from autoplace.diagnostics import frames
 from autoplace.interop.quantised import adapters_of, hides_weight, with_tensors
 from autoplace.streaming import backward
 from autoplace.streaming.order import BlockOrder, Visit, view_key
 from autoplace.streaming.twins import Twins, twin_of
 from autoplace.structure.components import own_modules
+from autoplace.structure.holders import Search
+from autoplace.transfer.fingerprints import Suspicion
 
 _NOTHING: Any = contextlib.nullcontext()
 _blocks = weakref.WeakSet["Block"]()
@@ -58,7 +62,10 @@ class Block:
         self._slots: list[tuple[weakref.ref[Any], str]] = []
         self._twins: Twins | None = None
         self._layout: object = None
-        self._warned = self._has_run = False
+        self._warned = False
+        self._suspicion = Suspicion()  # that it writes its weights unseen
+        self._kind_of_call: object = None  # of the one that made the twins
+        self._unheld_tensors: dict[object, set[int]] = {}  # see `Search.holders`
         order.enrol(number, self.sources, path)
         _blocks.add(self)
 
@@ -140,13 +147,14 @@ class Block:
         any function begins, so no function is called until they have.
         """
         thread, entered, hooks = threading.get_ident(), False, _NOTHING
+        twins: Twins | None
         try:
             with self.order.lock:
                 is_first = thread not in self._threads
                 entered, self.bound = True, self.bound + 1
                 self._threads.append(thread)
                 if self._twins is None:
-                    self._twins = Twins(self.order.use(self.number), self._on_host(), self._make_twin)
+                    self._twins = self._new_twins(is_whole)
                     for store, key, _, twin in self._twins.swaps:
                         store[key] = twin
                 if _needs_hooks(is_whole and is_first):
@@ -164,18 +172,41 @@ class Block:
                         if store.get(key) is twin:
                             store[key] = host
                     twins.is_running = False
-                    twins.keep_writes(self.will_be_written)
-                    self._keep_aliased_weights(twins)
+                    self._suspicion.note(self._kind_of_call, twins.keep_writes(self.will_be_written))
+                    weights = twins.plain_weights()
+                    twins = twin = hooks = None  # so that whatever still shows a copy's memory is the program's
+                    self._keep_aliased_weights(weights)
 
-    def _keep_aliased_weights(self, twins: Twins) -> None:
-        """A weight stays on the device if the block has kept a tensor in its twin's memory, and may write there."""
-        top, has_run, self._has_run = self.module(), self._has_run, True
-        if top is None or (has_run and not twins.has_aliases):
-            return
-        for swap in twins.kept_by(own_modules(top)):
+    def _new_twins(self, is_whole: bool) -> Twins:
+        self._kind_of_call = is_whole, getattr(self.module(), "training", None)
+        checks_bytes = self._suspicion.applies_to(self._kind_of_call)
+        return Twins(self.order.use(self.number), self._on_host(), self._make_twin, checks_bytes)
+
+    def _keep_aliased_weights(self, weights: list[tuple[Tensor, Tensor]]) -> None:
+        """A weight stays on the device if the program has kept a tensor in its copy's memory, and may write there."""
+        aliased = self._aliased(weights)
+        if aliased:
+            gc.collect()  # garbage may hold one
+            aliased = self._aliased(aliased)
+        for host, copy in aliased:
             with transfer.outside_the_model():
-                swap.host.data = swap.twin.data
-            self.streamed.discard(id(swap.host))
+                host.data = copy.data
+            self.streamed.discard(id(host))
+
+    def _aliased(self, weights: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """A traceback and the compiler hold tensors for a while too, so beside them only the block is searched."""
+        shared = [pair for pair in weights if storage_api.tensors_on(storage_api.storage_of(pair[1])) > 1]
+        top = self.module()
+        if not shared or top is None:
+            return []
+        is_calm = sys.exception() is None and not any(map(module_api.is_compiled, top.modules()))
+        search = Search(top, looks_everywhere=is_calm and autograd_api.backward_pass() == -1)
+        explained = self._unheld_tensors.setdefault((torch.is_grad_enabled(), search.looks_everywhere), set())
+        return [
+            (host, copy)
+            for host, copy in shared
+            if len(search.holders(storage_api.storage_of(copy), [weakref.ref(copy)], explained)) > 1
+        ]
 
     def _make_twin(self, host: Any, visit: Visit) -> Any:
         """The stand-in for one host weight during a call.

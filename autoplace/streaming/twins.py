@@ -1,25 +1,26 @@
 """The twins that stand in for a block's weights while it runs, and the way back for what it writes to them.
 
-Downloading every weight would double the traffic, so only written ones go back. There are three kinds of write:
+Downloading every weight would double the traffic, so only written ones go back. There are four kinds of write:
 
 - An ordinary one raises the copy's version counter.
 - `weight.data = other` gives the twin other memory.
 - `weight.data.mul_(2)` raises only the counter of the alias that `.data` made, and batch norm raises none. Operator
   repair sees both, and reports them to `note_bypass`.
+- A raw kernel's shows only in the bytes. Comparing those makes the host wait, so not every call is checked.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoplace import transfer
 from autoplace._torch import tensor_api
 from autoplace._torch.tensor_api import PLAIN
 from autoplace.interop.quantised import with_tensors
 from autoplace.streaming.order import Visit, view_key
-from autoplace.structure.containers import tensors_in
+from autoplace.transfer.fingerprints import Fingerprint
 
 
 class Swap(NamedTuple):
@@ -41,7 +42,11 @@ class Twins:
     """The stand-ins for one block's weights during a call, and a record of what may have written to them."""
 
     def __init__(
-        self, visit: Visit, slots: Iterable[tuple[dict[str, Any], str, Any]], make: Callable[..., Any]
+        self,
+        visit: Visit,
+        slots: Iterable[tuple[dict[str, Any], str, Any]],
+        make: Callable[..., Any],
+        checks_bytes: bool,
     ) -> None:
         """`make` takes a host weight and the visit, and is called once for a weight that has several names."""
         self.visit, self.swaps, self.is_running = visit, list[Swap](), True
@@ -54,6 +59,7 @@ class Twins:
         self._views = {key: view_key(swap.twin) for key, swap in self.by_id.items() if type(swap.twin) in PLAIN}
         self._versions = list(map(tensor_api.known_version, visit.copies))
         self._aliases: list[tuple[int, Tensor | None]] = []
+        self._fingerprints = list(map(Fingerprint, visit.copies)) if checks_bytes else []
 
     def note_bypass(self, tensor: Tensor, alias: Tensor | None) -> bool:
         """Note a way past the tensor's version counter: an alias, or None for a write. False if it is not ours."""
@@ -62,28 +68,28 @@ class Twins:
             self._aliases.append((index, alias))
         return index is not None
 
-    @property
-    def has_aliases(self) -> bool:
-        return bool(self._aliases)
-
-    def kept_by(self, modules: list[nn.Module]) -> list[Swap]:
-        """The plain twins in whose memory one of the modules has kept a tensor, in an attribute or a container."""
-        values = [value for module in modules for value in vars(module).values()]
-        kept = {tensor_api.memory_of(tensor) for tensor in tensors_in(values) if not tensor.is_cpu}
+    def plain_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Each plain frozen weight on the host, with its copy on the device."""
         frozen = (swap for key, swap in self.by_id.items() if key in self._views and not swap.twin.requires_grad)
-        return [swap for swap in frozen if tensor_api.memory_of(swap.twin) in kept]
+        places = ((swap.host, self.visit.index_of(swap.twin)) for swap in frozen)
+        return [(host, self.visit.copies[index]) for host, index in places if index is not None]
 
     def writes_to(self, index: int) -> int:
         """How far this call has raised the version of one copy."""
         return tensor_api.known_version(self.visit.copies[index]) - self._versions[index]
 
-    def keep_writes(self, get_ready: Callable[[], None]) -> None:
-        """Bring what the call has written to the host. If there is anything, `get_ready` is called first."""
+    def keep_writes(self, get_ready: Callable[[], None]) -> bool:
+        """Bring what the call has written to the host. True if only the bytes showed one of the writes.
+
+        If there is anything to bring, `get_ready` is called first.
+        """
         written = {index for index in range(len(self._versions)) if self.writes_to(index)}
         written |= {index for index, alias in self._aliases if alias is None or tensor_api.version(alias) != 0}
+        hidden = {index for index, x in enumerate(self._fingerprints) if index not in written and x.has_changed()}
+        written |= hidden
         rebound = [self.by_id[key] for key, view in self._views.items() if view_key(self.by_id[key].twin) != view]
         if not written and not rebound:
-            return
+            return False
         get_ready()
         with transfer.outside_the_model():
             for index in written:
@@ -94,3 +100,4 @@ class Twins:
                     torch.autograd.graph.increment_version(source)
             for swap in rebound:
                 swap.host.data = transfer.send(swap.twin.detach(), swap.host.device)
+        return bool(hidden)

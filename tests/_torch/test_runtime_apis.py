@@ -1,6 +1,7 @@
 """Each private torch API that the runtime relies on still behaves as it expects."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -186,3 +187,16 @@ def test_a_graph_saves_and_replays_random_state_through_two_kernels(monkeypatch)
     graph_random_api.wrap_kernels(lambda kernel: lambda *args: seen.append(len(args)) or kernel(*args))
     state, drawn = save(torch.ops.aten.rand_like.default, torch.ones(4))
     assert torch.equal(replay(state, torch.ops.aten.rand_like.default, torch.ones(4)), drawn) and seen == [2, 3]
+
+
+def test_a_tensor_that_only_a_graph_keeps_alive_is_not_held():
+    tensor = torch.ones(2)
+    reference = weakref.ref(tensor)
+    assert tensor_api.is_held(reference)
+    result = tensor * torch.ones(2, requires_grad=True)
+    assert tensor_api.is_held(reference)
+    del tensor
+    assert not tensor_api.is_held(reference)
+    assert reference() is not None
+    del result
+    assert reference() is None

@@ -144,6 +144,14 @@ def test_any_command_pages_and_keeps_its_own_settings_and_modules(way, tmp_path,
     assert "<svg" in (tmp_path / "a run.html").read_text("utf-8")
 
 
+def test_a_scripts_own_module_has_the_name_of_one_that_the_launcher_uses(tmp_path, pytestconfig):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/argparse.py").write_text("OWN = True")
+    (tmp_path / "work/train.py").write_text("import argparse; print(argparse.OWN)")
+    words = ["-m", "autoplace", "run", "work/train.py"]
+    assert python(*words, folder=tmp_path, root=pytestconfig.rootpath)[1] == "True\n"
+
+
 @pytest.mark.skipif(os.name != "posix", reason="sh")
 def test_a_command_that_never_pages_is_told_and_keeps_its_signal(tmp_path, pytestconfig):
     words = ["-m", "autoplace", "run", "sh", "-c", "kill -TERM $$"]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoplace
-from tests.rig import gradients, same
+from tests.rig import gradients, same, write_unseen
 from tests.streaming.support import WIDTH, Block, Stack, host_names, no_races, step, twins
 
 
@@ -47,6 +47,8 @@ WRITES = {
         setattr(weight, "data", data) for weight, data in [(m.mean, m.var.data.add_(1)), (m.var, m.mean.data)]
     ],
     "batch norm": lambda m, x: F.batch_norm(x, m.mean, m.var, training=True),
+    "a raw kernel": lambda m, x: write_unseen(m.mean, lambda values: values.add_(x[0])),
+    "a raw kernel that only reorders": lambda m, x: write_unseen(m.up.weight, lambda w: w.copy_(w.flip(0))),
 }
 
 
@@ -176,6 +178,53 @@ def test_a_weight_stays_if_its_block_keeps_an_alias(gpu, alias_of):
     resident.to(gpu)
     same([streamed(x) for _ in range(3)], [resident(x) for _ in range(3)])
     assert streamed[1].weight.is_cpu and not streamed[1].bias.is_cpu
+
+
+@pytest.mark.parametrize("alias_of", [lambda weight: weight, lambda weight: weight.data, lambda weight: weight[1:]])
+@pytest.mark.parametrize("first_kept_at", [0, 2])
+def test_a_weight_stays_if_an_alias_is_kept_outside_the_model(gpu, alias_of, first_kept_at):
+    def run(place):
+        kept, results = [], []
+        model = place(writing(lambda m, x: len(results) == first_kept_at and kept.append(alias_of(m.mean))))
+        for _ in range(4):
+            results.append(step(model, gpu))
+            for alias in kept:
+                alias.data.mul_(0.5)
+        assert not model.blocks[1].mean.is_cpu
+        return results, model.blocks[1].var.is_cpu
+
+    torch.manual_seed(0)
+    got, others_still_stream = run(lambda model: autoplace.attach(model, gpu, stream=True))
+    torch.manual_seed(0)
+    same(got, run(lambda model: model.to(gpu))[0])
+    assert others_still_stream
+
+
+def test_a_weight_stays_if_its_block_returns_a_view_of_it(gpu):
+    class Table(nn.Linear):
+        def forward(self, x):
+            return self.bias[:2]
+
+    model = autoplace.attach(nn.Sequential(*(Table(4, 4) for _ in range(3))).requires_grad_(False), gpu, stream=True)
+    model(torch.ones(4, device=gpu)).zero_()
+    assert not model[2].bias[:2].any() and model[2].weight.is_cpu
+
+
+def test_an_alias_in_garbage_or_in_a_traceback_keeps_no_weight(gpu):
+    def leaves_garbage(m, x):
+        cycle = [m.mean.detach()]
+        cycle.append(cycle)
+
+    def fails(m, x):
+        alias = m.mean.detach()
+        raise KeyError(alias.shape)
+
+    model = autoplace.attach(writing(leaves_garbage), gpu, stream=True)
+    step(model, gpu)
+    model.blocks[1].write = fails
+    with pytest.raises(KeyError):
+        step(model, gpu)
+    assert "blocks.1.mean" in host_names(model)
 
 
 def test_a_weight_stays_if_the_script_holds_an_alias(gpu):

@@ -6,7 +6,7 @@
   the same few addresses. So nothing moves, and a page that is out gives the address of its copy.
 
 Pages take the same memory in turn, while a script expects live tensors to have different addresses. So an address
-remembers its storage, and equals no other storage's.
+remembers its storage. It equals no other storage's, and lies before or after all of those.
 """
 
 from __future__ import annotations
@@ -39,6 +39,23 @@ class OwnedAddress(int):
         return not self == other
 
     __hash__ = int.__hash__
+
+    def _lead_over(self, other: int) -> int:
+        if type(other) is OwnedAddress and other.owner is not self.owner:
+            return id(self.owner) - id(other.owner)
+        return int(self) - other
+
+    def __lt__(self, other: int) -> bool:
+        return self._lead_over(other) < 0
+
+    def __le__(self, other: int) -> bool:
+        return self._lead_over(other) <= 0
+
+    def __gt__(self, other: int) -> bool:
+        return self._lead_over(other) > 0
+
+    def __ge__(self, other: int) -> bool:
+        return self._lead_over(other) >= 0
 
     def __add__(self, other: int) -> Any:
         return _owned(int(self) + other, self.owner) if type(other) is int else int(self) + other

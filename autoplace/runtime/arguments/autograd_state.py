@@ -19,17 +19,25 @@ def ask_the_source(cached: CachedCopy, source: Tensor, function: Callable[..., A
     result = function(source, *args, **kwargs)
     if was_unwritten:  # a source that is a copy itself gets a new version with its new history
         cached.source_version = tensor_api.version(source)
-    copy = cached.copy
-    if source.requires_grad and not copy.requires_grad:
-        cached.written_unseen = cached.was_written()
-        with torch.enable_grad():
-            _Link.apply(copy, source)
+    was_written = cached.was_written()
+    if follow_requires_grad(cached.copy, source):
+        cached.written_unseen = was_written
         cached.relink()
-        cached.hooks = relay_hooks(copy)
-    elif copy.requires_grad and not source.requires_grad:
+        cached.hooks = tensor_api.collected_hooks(cached.copy)
+    return cached.copy if result is source else result
+
+
+def follow_requires_grad(copy: Tensor, source: Tensor) -> bool:
+    """False if the two agree already."""
+    if source.requires_grad == copy.requires_grad:
+        return False
+    if copy.requires_grad:
         copy.detach_()
-        cached.node = None
-    return copy if result is source else result
+        return True
+    with torch.inference_mode(False), torch.enable_grad():
+        _Link.apply(copy, source)
+    relay_hooks(copy)
+    return True
 
 
 class _Link(torch.autograd.Function):

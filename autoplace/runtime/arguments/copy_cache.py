@@ -1,7 +1,6 @@
 """Copies each tensor once per call, and carries writes back."""
 
 import contextlib
-import weakref
 
 import torch
 
@@ -12,7 +11,7 @@ from autoplace.errors import PlacementError
 from autoplace.hardware import links
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
-from autoplace.runtime.arguments.whereabouts import SavedCopy, can_be_linked
+from autoplace.runtime.arguments.whereabouts import SavedCopy, are_dense
 from autoplace.runtime.checkpointing.regions import OpenRegions
 from autoplace.runtime.diagnostics import tracing
 from autoplace.runtime.diagnostics.tracing import Reason
@@ -41,8 +40,6 @@ class CopyCache:
         self._written_through_view: set[object] = set()
         self.requests = 0
         self.reached_host = False
-        self.returned: list[weakref.ref[torch.Tensor]] = []  # copies for the caller, whose sources have no history
-        self.lent_to: list[tuple[list[object], weakref.ref[torch.nn.Module]]] = []  # its moved arguments' memory
 
     def fetch(self, source: torch.Tensor, device: torch.device, reason: Reason) -> CachedCopy:
         self.requests += 1
@@ -61,7 +58,7 @@ class CopyCache:
                 cached = self._copy(source, device, reason, follows)
         if reason.state and (torch.is_grad_enabled() or self._regions.open) and not cached.is_in_a_graph:
             cached.is_in_a_graph = True
-            can_update = not self._regions.open and can_be_linked(source, cached.copy)
+            can_update = not self._regions.open and are_dense(source, cached.copy)
             saved = SavedCopy(source, cached.copy) if can_update else None
             self._in_a_graph.setdefault(cached.source_memory, []).append(saved)
         if handed_over and type(source) in tensor_api.PLAIN and source.__dict__:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import collections
 import sys
-import weakref
 from typing import Any
 
 import torch
 
-from autoplace._torch import module_api, tensor_api
+from autoplace._torch import checkpoint_api, module_api, storage_api, tensor_api
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU
-from autoplace.runtime.arguments import aliases, links
+from autoplace.runtime.arguments import aliases, links, survivors
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.arguments.moving import TUPLE, Mover, is_host_metadata, is_host_scalar
@@ -21,6 +20,7 @@ from autoplace.runtime.diagnostics.tracing import Reason
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.structure import containers
 from autoplace.structure.containers import Items, Kind, leaves
+from autoplace.transfer.fingerprints import Fingerprint
 
 _Moved = tuple[torch.Tensor, CachedCopy, Reason]
 _HELD_BY_ENTRY = sys.getrefcount((_entry := (object(),))[0])
@@ -34,6 +34,7 @@ class Inputs(Mover):
         self.call, self._defer_metadata = call, defer_metadata
         self._tensors: dict[int, _Moved] = {}
         self._mutable = False
+        self._fingerprints: list[tuple[CachedCopy, Fingerprint, object]] = []
         self._containers: list[tuple[Any, Any, Kind, Items]] = []
 
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -42,10 +43,26 @@ class Inputs(Mover):
             return tensor
         if id(tensor) not in self._tensors:
             reason = tuple.__new__(Reason, ("input", self.state, name))  # skips a call of Python code
-            self._tensors[id(tensor)] = tensor, self.call.copies.fetch(tensor, self.device, reason), reason
-            self._tensors[id(tensor)][1].lent += 1
-            links.suspend(self._tensors[id(tensor)][1].copy)
+            cached = self.call.copies.fetch(tensor, self.device, reason)
+            self._tensors[id(tensor)] = tensor, cached, reason
+            cached.lent += 1
+            links.suspend(cached.copy)
+            self._take_fingerprint(cached, name)
         return self._tensors[id(tensor)][1].copy
+
+    def _take_fingerprint(self, cached: CachedCopy, name: str) -> None:
+        trust = self.state.trust
+        kind = name, trust.training
+        is_wanted = trust.may_hide_writes.applies_to(kind) and self.state.runs_own_code and not self.call.is_traced
+        if is_wanted and storage_api.has_dense_values(cached.copy) and not tensor_api.is_in_a_transform():
+            self._fingerprints.append((cached, Fingerprint(cached.copy), kind))
+
+    def _find_hidden_writes(self) -> None:
+        while self._fingerprints:
+            cached, fingerprint, kind = self._fingerprints.pop()
+            is_hidden = not cached.was_written() and fingerprint.has_changed()
+            cached.written_unseen |= is_hidden
+            self.state.trust.may_hide_writes.note(kind, is_hidden)
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
         if (twin := super()._rebuild(value, kind, items, changes)) is not None:
@@ -56,10 +73,11 @@ class Inputs(Mover):
     def release(self) -> None:
         for _, cached, _ in self._tensors.values():
             cached.lent -= 1
-        self._tensors = {}
+        self._tensors, self._fingerprints = {}, []
 
     def write_back(self, results: Results | None) -> None:
         """`results` takes the values that were put into a container to the caller's device."""
+        self._find_hidden_writes()
         is_intact = True
         for source, cached, _ in self._tensors.values():
             is_intact = is_intact and cached.is_intact(source)
@@ -76,13 +94,17 @@ class Inputs(Mover):
                 self.call.copies.write_back(source, cached, reason)
         if self._mutable:
             self._update_containers(results)
-        if _may_be_kept(self.call):
+        if not self.call.is_traced:
+            self._link_to_sources()
+
+    def _link_to_sources(self) -> None:
+        if _is_checkpointed(self.call):
+            add = survivors.link_if_kept
+        else:
             links.update_all()
-            for source, cached, _ in self._tensors.values():
-                links.add(source, cached.copy, self.state.label)
-            if self.state.scan.holds_user_code and not self.state.scan.unwatchable:
-                memories = [cached.memory for _, cached, _ in self._tensors.values()]
-                self.call.copies.lent_to.append((memories, self.state.module))
+            add = self.call.survivors.add_argument
+        for source, cached, reason in self._tensors.values():
+            add(source, cached.copy, self.state, reason.name)
 
     def _update_containers(self, results: Results | None) -> None:
         originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}
@@ -210,10 +232,9 @@ class Results(Mover):
             if view is not tensor:
                 return self._with_own_history(tensor, view)
         copy = self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
-        if _may_be_kept(self.call):
-            links.add(tensor, copy, self.state.label)
-            if tensor_api.view_base(tensor).grad_fn is None:
-                self.call.copies.returned.append(weakref.ref(copy))
+        is_the_regions = _is_checkpointed(self.call) and tensor_api.view_base(tensor).grad_fn is not None
+        if not (is_the_regions or self.call.is_traced):
+            self.call.survivors.add_result(tensor, copy, self.state, name)
         return copy
 
     def _with_own_history(self, tensor: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
@@ -242,9 +263,9 @@ class Results(Mover):
         return id(value) not in self._given
 
 
-def _may_be_kept(call: Call) -> bool:
+def _is_checkpointed(call: Call) -> bool:
     """A checkpointed region keeps its copies for itself, and needs them as they were."""
-    return not (call.regions.open or call.regions.replaying or call.is_traced)
+    return bool(call.regions.replaying or (call.regions.open and checkpoint_api.region_mark() is not None))
 
 
 def _parted_aliases(state: ModuleState) -> PlacementError:

@@ -11,16 +11,27 @@ from autoplace._torch import storage_api, tensor_api
 
 class Whereabouts:
     def __init__(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self.storage, self._nbytes, self._dtype = weakref.ref(storage), storage.nbytes(), tensor.dtype
-        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        storage = storage_api.storage_of(tensor)
+        self.storage, self._nbytes = weakref.ref(storage), storage.nbytes()
+        self._view = _view_of(tensor)
+
+    def is_shown_by(self, tensor: Tensor) -> bool:
+        return storage_api.storage_of(tensor) is self.storage() and _view_of(tensor) == self._view
 
     def values(self) -> Tensor | None:
-        """A tensor with a version counter of its own. None if the memory has gone."""
+        """A tensor with a version counter of its own, in which no axis is expanded. None if the memory has gone."""
         storage = self.storage()
         if storage is None or storage.nbytes() != self._nbytes:
             return None
-        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
+        dtype, offset, shape, steps, is_conj, is_neg = self._view
+        distinct = [size if step else min(size, 1) for size, step in zip(shape, steps, strict=True)]
+        values = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, distinct, steps)
+        return tensor_api.with_lazy_signs(values, is_conj, is_neg)
+
+
+def _view_of(tensor: Tensor) -> tuple[torch.dtype, int, torch.Size, tuple[int, ...], bool, bool]:
+    offset = int(tensor.storage_offset())
+    return tensor.dtype, offset, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 class SavedCopy:
@@ -36,9 +47,6 @@ class SavedCopy:
                 copy.copy_(source)
 
 
-def can_be_linked(source: Tensor, copy: Tensor) -> bool:
+def are_dense(source: Tensor, copy: Tensor) -> bool:
     """Whether each can be written from the other's bytes."""
-    is_plain = not storage_api.has_own_dispatch(type(source)) and tensor_api.has_memory(source)
-    if not is_plain or not tensor_api.has_memory(copy) or source.is_quantized or source.shape != copy.shape:
-        return False
-    return 0 not in source.stride() and not (source.is_conj() or source.is_neg())
+    return storage_api.has_dense_values(source) and storage_api.has_dense_values(copy) and source.shape == copy.shape

@@ -26,6 +26,7 @@ from autoplace.runtime.checkpointing import recompute, turns
 from autoplace.runtime.checkpointing.relay import Relay
 from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.host_autocast import accelerator_dtype
+from autoplace.runtime.modules import padding
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.repair.mode import MODE
 from autoplace.runtime.undo import enter, unwind
@@ -79,11 +80,7 @@ def run_outermost(
             _finish(call, modes, None)
             raise
     links.update_all()
-    for copy in [reference() for reference in call.copies.returned]:
-        if copy is not None:
-            links.hand_over(copy)
-    for memories, receiver in call.copies.lent_to:
-        links.hand_over_if_kept(memories, receiver())
+    call.survivors.link(module, result, call.regions.has_had_any)
     return result
 
 
@@ -252,6 +249,8 @@ class _ModuleCall:
         """Carry writes back to the caller's tensors, and bring the result to where the caller needs it."""
         call, outer, result = self._call, self.outer, boxed_result.pop()
         self._learn_from(result)
+        if self._state.scan.lacks_fused_path and self._method == "forward":
+            result = padding.as_on_one_device(self._module, *self._given, result)
         # Library code may run unwatched, so it must get this result on its own device. The result may be elsewhere if
         # this module fetched something, or has another home.
         may_be_elsewhere = call.copies.requests != self._requests or self._scope.home not in (None, outer.home)

@@ -63,10 +63,12 @@ class OpenRegions:
     def __init__(self, replaying: Region | None) -> None:
         self.replaying = replaying
         self.open: list[Region] = []
+        self.has_had_any = False
         self.mark: object = None  # `region_mark()` when they were found
 
     def update(self, mark: object, regions: list[Region]) -> None:
         self.mark, self.open = mark, regions
+        self.has_had_any |= bool(regions)
 
     def will_use(self, device: object) -> None:
         """Code that may draw random numbers is about to run there."""

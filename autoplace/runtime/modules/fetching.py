@@ -40,5 +40,5 @@ def _asks_for_a_device(kind: type) -> bool:
             for x in own
             for name in x.__code__.co_names
         ]
-    moves = any(name in ("to", "copy_") or "cast" in name for name in names)
+    moves = any(name in ("to", "copy_", "type_as") or "cast" in name for name in names)
     return "device" in names and moves

@@ -49,6 +49,11 @@ class ModuleState:
     def label(self) -> str:
         return self.path or type(self.module()).__name__
 
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether its calls may run anything but the libraries' layers, which keep no argument and hide no write."""
+        return (self.scan.holds_user_code or not self.trust.is_library) and not self.scan.unwatchable
+
     def parameter_names(self, method: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         if method not in self._parameter_names:
             self._parameter_names[method] = parameter_names(getattr(self.module(), method))

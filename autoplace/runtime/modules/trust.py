@@ -12,6 +12,7 @@ from autoplace.runtime.modules.closed_code import Closed, closed_forward
 from autoplace.runtime.modules.scan import ModuleScan
 from autoplace.runtime.options import Options
 from autoplace.streaming import Block
+from autoplace.transfer.fingerprints import Suspicion
 
 _Conditions = Callable[..., bool]
 
@@ -22,6 +23,7 @@ class Trust:
     __slots__ = (
         *("_behaviour", "_closed", "_may_be_closed", "_options", "_scan", "conditions", "forward", "home"),
         *("is_library", "is_settled", "needed_repair", "own_key", "own_store", "training", "trusted"),
+        *("may_hide_writes", "may_keep", "unheld_tensors"),
     )
 
     def __init__(self, scan: ModuleScan, options: Options) -> None:
@@ -35,6 +37,9 @@ class Trust:
         self.training: object = None
         self.home, self.own_store, self.own_key = scan.home, scan.own_store, scan.own_key
         self.conditions: _Conditions | None = None
+        self.may_hide_writes, self.may_keep = Suspicion(), Suspicion()  # both concern its moved arguments
+        # For each argument and kind of call: how many tensors in its memory have turned out to be only a graph's.
+        self.unheld_tensors: dict[object, set[int]] = {}
 
     def should_watch(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         behaviour = module_api.behaviour(module)

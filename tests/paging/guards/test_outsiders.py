@@ -108,6 +108,8 @@ def test_live_tensors_never_have_equal_addresses_although_they_take_the_same_mem
     assert type(pickle.loads(pickle.dumps(first.data_ptr()))) is int
     twins = [type(first.data_ptr())(8) for _ in range(2)]
     twins[0].owner, twins[1].owner = object(), object()
+    assert twins[0] < twins[0] + 4 and not (twins[0] < twins[1] + 4 and twins[1] <= twins[0] + 4)
+    assert not (twins[0] + 4 > twins[1] and twins[1] + 4 >= twins[0])
     assert len(set(twins)) == 2 and twins[0] != twins[1] and twins[0] + 4 != twins[1] + 4
 
 

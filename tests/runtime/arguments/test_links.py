@@ -61,14 +61,15 @@ def test_a_later_write_to_a_kept_argument_reaches_its_source(rig):
     on_both(rig, Pair(lambda m, x: m.b(x), b=Layer(keeps_and_decays)), drive)
 
 
-def test_writes_to_both_are_refused(rig):
-    kept = []
-    model, x = placed(Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: kept.append(x))), split(rig)), rows().to(rig.a)
-    model(x)
-    x.add_(1)
-    kept[0].add_(2)
+def test_writes_to_both_during_one_call_are_refused(rig):
+    def body(m, x):
+        m.b(x)
+        torch._foreach_add_([x], 1)
+        m.b.kept.add_(2)
+
+    model = placed(Pair(body, b=Layer(keeps)), split(rig), repair="never")
     with pytest.raises(autoplace.PlacementError, match="both have been written"):
-        model(x)
+        model(rows().to(rig.a))
 
 
 @pytest.mark.parametrize("fills_grad", [False, True])

@@ -83,6 +83,20 @@ def test_the_fused_encoder_gives_the_very_same_result(repair):
         assert torch.equal(placed(model, None, repair=repair)(*inputs), want)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("has_norm", [False, True])
+@pytest.mark.parametrize("row", [[False, False, True], [True, False, False]])
+def test_a_split_encoder_gives_one_devices_values_at_padded_positions(rig, mode, has_norm, row):
+    layer, norm = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.LayerNorm(4)
+    nn.init.normal_(norm.bias)
+    model = nn.TransformerEncoder(layer, 2, norm if has_norm else None).eval()
+    x, padding = torch.randn(2, 3, 4), torch.tensor([row, [False] * 3])
+    attached = placed(model, {"": rig.b, "layers.0": rig.a})
+    with mode():
+        same(attached(x, None, padding), model(x, None, padding))
+
+
 def test_a_fused_layer_that_is_split_later(rig):
     model, x = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), torch.randn(2, 3, 4)
     attached = autoplace.attach(scatter(model, {"": rig.a}))
