@@ -143,7 +143,7 @@ def _from_schema(op: Any) -> Operator:
     changes_geometry = operator.may_resize or operator.takes_storage or torch.Tag.inplace_view in op.tags
     is_kernel = operator.kind in (OperatorKind.KERNEL, OperatorKind.LISTS)
     operator.may_travel = is_kernel and not changes_geometry and not _STAY_AT_HOME.fullmatch(name)
-    operator.is_modest = operator.is_simple and operator.kind is OperatorKind.KERNEL and operator.may_travel
+    operator.is_modest = operator.is_simple and operator.may_travel
     return operator
 
 

@@ -45,7 +45,7 @@ def run(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: dict[st
     try:
         result = operator.call(*args, **kwargs)
     except RuntimeError as error:
-        if attempts.is_out_of_memory(error):
+        if operator.may_repeat and attempts.is_out_of_memory(error):
             return DECLINED
         raise
     card.nursery.operators += 1

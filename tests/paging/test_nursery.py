@@ -51,6 +51,27 @@ def test_operators_on_young_tensors_are_not_recorded(card):
     exactly(tensor, WANT + 50)
 
 
+def test_an_optimizers_lists_of_young_tensors_are_not_recorded(card):
+    tensors = [young(), young()]
+    before = card.schedule.recording.end
+    torch._foreach_add_(tensors, torch._foreach_mul(tensors, 2))
+    assert card.schedule.recording.end == before
+    exactly(tensors, [WANT * 3] * 2)
+
+
+def test_a_list_that_is_half_written_is_not_written_again(card, monkeypatch):
+    def fails_midway(tensors, number):
+        tensors[0].add_(number)
+        raise torch.OutOfMemoryError("out of memory")
+
+    tensors = [young(), young()]
+    torch._foreach_add_(tensors, 1)
+    monkeypatch.setattr(operators.known[id(torch.ops.aten._foreach_add_.Scalar)], "call", fails_midway)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch._foreach_add_(tensors, 1)
+    exactly(tensors, [WANT + 2, WANT + 1])
+
+
 def test_one_that_lives_on_becomes_a_page(card):
     tensor, old = young(), values()
     for _ in range(nursery.AGE + 1):
