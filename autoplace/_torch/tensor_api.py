@@ -44,15 +44,24 @@ def is_held(reference: Callable[[], torch.Tensor | None]) -> bool:
     tensor = reference()
     if tensor is None:
         return False
-    with ignoring_subclasses():
-        by_torch = int(tensor._use_count() > 1)  # type: ignore[attr-defined]
     probe = object()  # it is held as `tensor` is here, by one variable
-    return sys.getrefcount(tensor) - by_torch > sys.getrefcount(probe)
+    return sys.getrefcount(tensor) - is_in_use(tensor) > sys.getrefcount(probe)
+
+
+def is_in_use(tensor: Any) -> bool:
+    """By torch itself: a graph has saved this very tensor, or a view has it as its base."""
+    with ignoring_subclasses():
+        return bool(tensor._use_count() > 1)
 
 
 def with_lazy_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
     tensor = tensor.conj() if is_conj else tensor
     return torch._neg_view(tensor) if is_neg else tensor
+
+
+def is_being_compiled() -> bool:
+    """Whether the compiler is at work on this thread, as when it looks at a graph's inputs."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def break_graph() -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 import threading
 import weakref
@@ -25,13 +24,15 @@ from autoplace.diagnostics import frames
 from autoplace.interop.quantised import adapters_of, hides_weight, with_tensors
 from autoplace.streaming import backward
 from autoplace.streaming.order import BlockOrder, Visit, view_key
-from autoplace.streaming.twins import Twins, twin_of
+from autoplace.streaming.residents import ResidentWeight
+from autoplace.streaming.twins import Lent, Twins, twin_of
 from autoplace.structure.components import own_modules
 from autoplace.structure.holders import Search
 from autoplace.transfer.fingerprints import Suspicion
 
 _NOTHING: Any = contextlib.nullcontext()
 _blocks = weakref.WeakSet["Block"]()
+_with_residents = weakref.WeakSet["Block"]()
 
 
 def streamed_to(tensor: Tensor) -> torch.device | None:
@@ -63,6 +64,7 @@ class Block:
         self._twins: Twins | None = None
         self._layout: object = None
         self._warned = False
+        self._residents: list[ResidentWeight] = []
         self._suspicion = Suspicion()  # that it writes its weights unseen
         self._kind_of_call: object = None  # of the one that made the twins
         self._unheld_tensors: dict[object, set[int]] = {}  # see `Search.holders`
@@ -78,7 +80,11 @@ class Block:
     def is_needed_by(self, part: nn.Module) -> bool:
         """Whether a part's own weights stream. While the block runs, they cannot be told from the others."""
         with self.order.lock:
-            return bool(self.bound) or any(x is not None and x.is_cpu for x in module_api.own_weights(part))
+            return bool(self.bound) or any(map(self._gets_a_twin, module_api.own_weights(part)))
+
+    def _gets_a_twin(self, weight: Tensor | None) -> bool:
+        """A resident does too, or a graph would hold the weight itself when that goes back to the host."""
+        return weight is not None and (weight.is_cpu or any(weight is each.weight for each in self._residents))
 
     def await_uploads(self) -> None:
         """The host runs ahead of the device, which may still be reading the weights for the last call."""
@@ -99,7 +105,7 @@ class Block:
             for module in modules:
                 for key, weight in module_api.stores(module)[0].items():
                     is_frozen = weight is not None and not weight.requires_grad and id(weight) not in adapters
-                    if (is_frozen or id(weight) in self.streamed) and weight.is_cpu:
+                    if (is_frozen or id(weight) in self.streamed) and self._gets_a_twin(weight):
                         slots.append((weakref.ref(module), key))
                         streamed.add(id(weight))
             self._slots, self.streamed = slots, streamed
@@ -134,7 +140,7 @@ class Block:
             if (module := reference()) is None:
                 continue
             store = module_api.stores(module)[0]
-            if store.get(key) is not None and store[key].is_cpu:
+            if self._gets_a_twin(store.get(key)):
                 yield store, key, store[key]
                 if key == "weight" and "state" in vars(module) and hides_weight(module):
                     yield vars(module), "state", module.state
@@ -150,6 +156,8 @@ class Block:
         twins: Twins | None
         try:
             with self.order.lock:
+                if _with_residents:
+                    self._tend_residents()
                 is_first = thread not in self._threads
                 entered, self.bound = True, self.bound + 1
                 self._threads.append(thread)
@@ -172,7 +180,8 @@ class Block:
                         if store.get(key) is twin:
                             store[key] = host
                     twins.is_running = False
-                    self._suspicion.note(self._kind_of_call, twins.keep_writes(self.will_be_written))
+                    is_hidden = twins.keep_writes(self.will_be_written)
+                    self._suspicion.note(self._kind_of_call, is_hidden, has_failed=sys.exception() is not None)
                     weights = twins.plain_weights()
                     twins = twin = hooks = None  # so that whatever still shows a copy's memory is the program's
                     self._keep_aliased_weights(weights)
@@ -182,31 +191,43 @@ class Block:
         checks_bytes = self._suspicion.applies_to(self._kind_of_call)
         return Twins(self.order.use(self.number), self._on_host(), self._make_twin, checks_bytes)
 
-    def _keep_aliased_weights(self, weights: list[tuple[Tensor, Tensor]]) -> None:
-        """A weight stays on the device if the program has kept a tensor in its copy's memory, and may write there."""
-        aliased = self._aliased(weights)
-        if aliased:
-            gc.collect()  # garbage may hold one
-            aliased = self._aliased(aliased)
-        for host, copy in aliased:
-            with transfer.outside_the_model():
-                host.data = copy.data
-            self.streamed.discard(id(host))
+    def _keep_aliased_weights(self, weights: list[Lent]) -> None:
+        self._bring_residents_in_line()
+        for weight in self._aliased(weights):
+            self._residents.append(ResidentWeight(*weight, self.path or "The model"))
+            _with_residents.add(self)
 
-    def _aliased(self, weights: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    def _tend_residents(self) -> None:
+        """This block is about to run. Any block's weights that are no longer held go back, to make room for it."""
+        for block in [each for each in list(_with_residents) if each.order is self.order and not each.bound]:
+            leaving = [resident for resident in block._residents if not resident.is_wanted()]
+            if leaving or block is self:
+                block._bring_residents_in_line()
+                block._send_back(leaving)
+
+    def _bring_residents_in_line(self) -> None:
+        if self._residents:
+            self.await_uploads()
+            self._residents = [resident for resident in self._residents if resident.bring_in_line()]
+
+    def _send_back(self, leaving: list[ResidentWeight]) -> None:
+        for resident in [each for each in leaving if each in self._residents]:
+            resident.go_back()
+            self._residents.remove(resident)
+        if not self._residents:
+            _with_residents.discard(self)
+
+    def _aliased(self, weights: list[Lent]) -> list[Lent]:
         """A traceback and the compiler hold tensors for a while too, so beside them only the block is searched."""
-        shared = [pair for pair in weights if storage_api.tensors_on(storage_api.storage_of(pair[1])) > 1]
+        shared = [x for x in weights if storage_api.tensors_on(storage_api.storage_of(x.copy)) > 1]
         top = self.module()
         if not shared or top is None:
             return []
         is_calm = sys.exception() is None and not any(map(module_api.is_compiled, top.modules()))
         search = Search(top, looks_everywhere=is_calm and autograd_api.backward_pass() == -1)
         explained = self._unheld_tensors.setdefault((torch.is_grad_enabled(), search.looks_everywhere), set())
-        return [
-            (host, copy)
-            for host, copy in shared
-            if len(search.holders(storage_api.storage_of(copy), [weakref.ref(copy)], explained)) > 1
-        ]
+        found = ((x, search.holders(storage_api.storage_of(x.copy), [weakref.ref(x.copy)], explained)) for x in shared)
+        return [weight for weight, holders in found if len(holders) > 1]
 
     def _make_twin(self, host: Any, visit: Visit) -> Any:
         """The stand-in for one host weight during a call.

@@ -9,6 +9,7 @@ Downloading every weight would double the traffic, so only written ones go back.
 - A raw kernel's shows only in the bytes. Comparing those makes the host wait, so not every call is checked.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from autoplace._torch import tensor_api
 from autoplace._torch.tensor_api import PLAIN
 from autoplace.interop.quantised import with_tensors
 from autoplace.streaming.order import Visit, view_key
-from autoplace.transfer.fingerprints import Fingerprint
+from autoplace.transfer.fingerprints import fingerprint, has_changed
 
 
 class Swap(NamedTuple):
@@ -30,6 +31,14 @@ class Swap(NamedTuple):
     key: str
     host: Any
     twin: Any
+
+
+class Lent(NamedTuple):
+    """A plain frozen weight, with what stood for it on the device."""
+
+    host: Tensor
+    copy: Tensor
+    twin: weakref.ref[Tensor]
 
 
 def twin_of(host: Any, visit: Visit) -> Any:
@@ -59,7 +68,7 @@ class Twins:
         self._views = {key: view_key(swap.twin) for key, swap in self.by_id.items() if type(swap.twin) in PLAIN}
         self._versions = list(map(tensor_api.known_version, visit.copies))
         self._aliases: list[tuple[int, Tensor | None]] = []
-        self._fingerprints = list(map(Fingerprint, visit.copies)) if checks_bytes else []
+        self._fingerprints = list(map(fingerprint, visit.copies)) if checks_bytes else []
 
     def note_bypass(self, tensor: Tensor, alias: Tensor | None) -> bool:
         """Note a way past the tensor's version counter: an alias, or None for a write. False if it is not ours."""
@@ -68,11 +77,10 @@ class Twins:
             self._aliases.append((index, alias))
         return index is not None
 
-    def plain_weights(self) -> list[tuple[Tensor, Tensor]]:
-        """Each plain frozen weight on the host, with its copy on the device."""
+    def plain_weights(self) -> list[Lent]:
         frozen = (swap for key, swap in self.by_id.items() if key in self._views and not swap.twin.requires_grad)
-        places = ((swap.host, self.visit.index_of(swap.twin)) for swap in frozen)
-        return [(host, self.visit.copies[index]) for host, index in places if index is not None]
+        places = ((swap, self.visit.index_of(swap.twin)) for swap in frozen)
+        return [Lent(x.host, self.visit.copies[index], weakref.ref(x.twin)) for x, index in places if index is not None]
 
     def writes_to(self, index: int) -> int:
         """How far this call has raised the version of one copy."""
@@ -85,7 +93,8 @@ class Twins:
         """
         written = {index for index in range(len(self._versions)) if self.writes_to(index)}
         written |= {index for index, alias in self._aliases if alias is None or tensor_api.version(alias) != 0}
-        hidden = {index for index, x in enumerate(self._fingerprints) if index not in written and x.has_changed()}
+        unwritten = [(index, x) for index, x in enumerate(self._fingerprints) if index not in written]
+        hidden = {index for index, earlier in unwritten if has_changed(self.visit.copies[index], earlier)}
         written |= hidden
         rebound = [self.by_id[key] for key, view in self._views.items() if view_key(self.by_id[key].twin) != view]
         if not written and not rebound:

@@ -9,28 +9,34 @@ from autoplace import transfer
 from autoplace._torch import storage_api, tensor_api
 
 _WORD = 8  # bytes
+_HALF_A_WORD = 32  # bits
+_MIXER = 0x2545F4914F6CDD1D  # odd, so that multiplying by it loses no bit
 
 
-class Fingerprint:
-    """Of the whole storage of a dense tensor. It stays on that device."""
+def fingerprint(tensor: Tensor) -> Tensor:
+    """One number for the bytes that a dense tensor spans. It stays on the tensor's device.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._storage = storage_api.storage_of(tensor)
-        self._sum = self._take()
+    Rows and columns are both summed, so that values which change places show. Sums would miss an even number of
+    changed signs, so each row's largest word counts too.
+    """
+    with transfer.outside_the_model(), tensor_api.ignoring_subclasses():
+        start, end = (x * tensor.element_size() for x in (tensor_api.span_of(tensor) if tensor.numel() else (0, 0)))
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage_api.storage_of(tensor))
+        row = whole[start - start % _WORD : end]
+        side = math.isqrt(len(row) // _WORD)
+        square = row[: side * side * _WORD].view(torch.int64).view(side, side)
+        lines = (square.sum(0), square.sum(1), square.amax(1)) if side else ()
+        parts = torch.cat([*lines, *_in_words(row[side * side * _WORD :])])
+        parts += torch.arange(len(parts), device=row.device) * _MIXER
+        for _ in range(2):  # so that changes in two parts do not cancel
+            parts = (parts ^ (parts >> _HALF_A_WORD)) * _MIXER
+        return parts.sum()
 
-    def has_changed(self) -> bool:
-        """The host waits for the device."""
-        with transfer.outside_the_model():
-            return not torch.equal(self._sum, self._take())
 
-    def _take(self) -> Tensor:
-        """A weighted sum of the sums of rows and of columns, so that values which change places show too."""
-        with transfer.outside_the_model(), tensor_api.ignoring_subclasses():
-            row = torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(self._storage)
-            side = math.isqrt(len(row) // _WORD)
-            square = row[: side * side * _WORD].view(torch.int64).view(side, side)
-            parts = torch.cat([square.sum(0), square.sum(1), *_in_words(row[side * side * _WORD :])])
-            return parts.mul_(torch.arange(1, 2 * len(parts) + 1, 2, device=row.device)).sum()
+def has_changed(tensor: Tensor, earlier: Tensor) -> bool:
+    """Since it had that fingerprint. The host waits for the device."""
+    with transfer.outside_the_model():
+        return not torch.equal(fingerprint(tensor), earlier)
 
 
 def _in_words(row: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +54,8 @@ class Suspicion:
     def applies_to(self, kind: object) -> bool:
         return self._is_proved or kind not in self._cleared
 
-    def note(self, kind: object, was_right: bool) -> None:
-        self._cleared.add(kind)
+    def note(self, kind: object, was_right: bool, has_failed: bool) -> None:
+        """A call that has failed may not have come to the place."""
+        if not has_failed:
+            self._cleared.add(kind)
         self._is_proved |= was_right

@@ -200,6 +200,77 @@ def test_a_weight_stays_if_an_alias_is_kept_outside_the_model(gpu, alias_of, fir
     assert others_still_stream
 
 
+def test_a_weight_that_stays_follows_an_earlier_state_dict_and_goes_back_with_its_writes(gpu):
+    def run(place):
+        torch.manual_seed(0)
+        kept, results = [], []
+        model = place(writing(lambda m, x: results or kept.append(m.mean)))
+        state = model.state_dict()
+        results.append(step(model, gpu))
+        state["blocks.1.mean"].mul_(2)
+        kept[0].data = kept[0].data * 3
+        results.append(step(model, gpu))
+        kept[2].add_(1)
+        kept.clear()
+        results += [step(model, gpu), step(model, gpu), state["blocks.2.mean"]]
+        return results, model.blocks[2].mean.is_cpu
+
+    got, streams_again = run(lambda model: autoplace.attach(model, gpu, stream=True))
+    same(got, run(lambda model: model.to(gpu))[0])
+    assert streams_again
+
+
+def test_writes_to_both_a_kept_alias_and_an_earlier_state_dict_are_refused(gpu):
+    kept = []
+    model = autoplace.attach(writing(lambda m, x: kept.append(m.mean.detach())), gpu, stream=True)
+    state = model.state_dict()
+    step(model, gpu)
+    kept[1].add_(1)
+    state["blocks.1.mean"].add_(2)
+    with pytest.raises(autoplace.PlacementError, match="have both been written"):
+        step(model, gpu)
+
+
+class KeepsItsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight, None
+
+
+def test_a_weight_that_a_function_keeps_for_backward_streams_again_afterwards(gpu):
+    class Custom(Block):
+        def forward(self, x):
+            return KeepsItsWeight.apply(self.norm(x), self.up.weight)
+
+    model, x = Stack(3), torch.randn(2, 4, device=gpu)
+    model.blocks = nn.ModuleList(Custom(0.0) for _ in range(3))
+    streamed, resident = twins(model, gpu)
+    for each in (streamed, resident):
+        for _ in range(3):
+            (loss := each(x).square().sum()).backward()  # the last graph lives on through the next forward
+    same(gradients(streamed), gradients(resident))
+    del loss
+    with torch.no_grad():
+        streamed(x)
+    assert "blocks.1.up.weight" in host_names(streamed)
+
+
+def test_a_first_call_that_fails_does_not_count_as_checked(gpu):
+    def write(m, x):
+        write_unseen(m.mean, lambda values: values.add_(x[1]))
+
+    streamed, resident = twins(writing(write), gpu)
+    with pytest.raises(IndexError):
+        streamed(torch.ones(1, 4, device=gpu))
+    for _ in range(2):
+        same(step(streamed, gpu), step(resident, gpu))
+
+
 def test_a_weight_stays_if_its_block_returns_a_view_of_it(gpu):
     class Table(nn.Linear):
         def forward(self, x):
@@ -210,21 +281,15 @@ def test_a_weight_stays_if_its_block_returns_a_view_of_it(gpu):
     assert not model[2].bias[:2].any() and model[2].weight.is_cpu
 
 
-def test_an_alias_in_garbage_or_in_a_traceback_keeps_no_weight(gpu):
-    def leaves_garbage(m, x):
-        cycle = [m.mean.detach()]
-        cycle.append(cycle)
-
+def test_an_alias_in_a_traceback_keeps_no_weight(gpu):
     def fails(m, x):
         alias = m.mean.detach()
         raise KeyError(alias.shape)
 
-    model = autoplace.attach(writing(leaves_garbage), gpu, stream=True)
-    step(model, gpu)
-    model.blocks[1].write = fails
+    model = autoplace.attach(writing(fails), gpu, stream=True)
     with pytest.raises(KeyError):
         step(model, gpu)
-    assert "blocks.1.mean" in host_names(model)
+    assert "blocks.0.mean" in host_names(model)
 
 
 def test_a_weight_stays_if_the_script_holds_an_alias(gpu):

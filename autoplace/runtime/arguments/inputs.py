@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ import torch
 from autoplace._torch import checkpoint_api, module_api, storage_api, tensor_api
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU
-from autoplace.runtime.arguments import aliases, links, survivors
+from autoplace.runtime.arguments import aliases, linked, links, survivors
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
 from autoplace.runtime.arguments.moving import TUPLE, Mover, is_host_metadata, is_host_scalar
@@ -20,7 +22,7 @@ from autoplace.runtime.diagnostics.tracing import Reason
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.structure import containers
 from autoplace.structure.containers import Items, Kind, leaves
-from autoplace.transfer.fingerprints import Fingerprint
+from autoplace.transfer.fingerprints import fingerprint, has_changed
 
 _Moved = tuple[torch.Tensor, CachedCopy, Reason]
 _HELD_BY_ENTRY = sys.getrefcount((_entry := (object(),))[0])
@@ -34,7 +36,7 @@ class Inputs(Mover):
         self.call, self._defer_metadata = call, defer_metadata
         self._tensors: dict[int, _Moved] = {}
         self._mutable = False
-        self._fingerprints: list[tuple[CachedCopy, Fingerprint, object]] = []
+        self._fingerprints: list[tuple[CachedCopy, torch.Tensor, object]] = []
         self._containers: list[tuple[Any, Any, Kind, Items]] = []
 
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -55,14 +57,14 @@ class Inputs(Mover):
         kind = name, trust.training
         is_wanted = trust.may_hide_writes.applies_to(kind) and self.state.runs_own_code and not self.call.is_traced
         if is_wanted and storage_api.has_dense_values(cached.copy) and not tensor_api.is_in_a_transform():
-            self._fingerprints.append((cached, Fingerprint(cached.copy), kind))
+            self._fingerprints.append((cached, fingerprint(cached.copy), kind))
 
-    def _find_hidden_writes(self) -> None:
+    def _find_hidden_writes(self, has_failed: bool) -> None:
         while self._fingerprints:
-            cached, fingerprint, kind = self._fingerprints.pop()
-            is_hidden = not cached.was_written() and fingerprint.has_changed()
+            cached, earlier, kind = self._fingerprints.pop()
+            is_hidden = not cached.was_written() and has_changed(cached.copy, earlier)
             cached.written_unseen |= is_hidden
-            self.state.trust.may_hide_writes.note(kind, is_hidden)
+            self.state.trust.may_hide_writes.note(kind, is_hidden, has_failed)
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
         if (twin := super()._rebuild(value, kind, items, changes)) is not None:
@@ -75,9 +77,9 @@ class Inputs(Mover):
             cached.lent -= 1
         self._tensors, self._fingerprints = {}, []
 
-    def write_back(self, results: Results | None) -> None:
+    def write_back(self, results: Results | None, has_failed: bool = False) -> None:
         """`results` takes the values that were put into a container to the caller's device."""
-        self._find_hidden_writes()
+        self._find_hidden_writes(has_failed)
         is_intact = True
         for source, cached, _ in self._tensors.values():
             is_intact = is_intact and cached.is_intact(source)
@@ -95,11 +97,11 @@ class Inputs(Mover):
         if self._mutable:
             self._update_containers(results)
         if not self.call.is_traced:
-            self._link_to_sources()
+            self._link_to_sources(has_failed)
 
-    def _link_to_sources(self) -> None:
+    def _link_to_sources(self, has_failed: bool) -> None:
         if _is_checkpointed(self.call):
-            add = survivors.link_if_kept
+            add: Callable[..., None] = functools.partial(survivors.link_if_kept, has_failed=has_failed)
         else:
             links.update_all()
             add = self.call.survivors.add_argument
@@ -183,9 +185,11 @@ def _went_apart(moved: list[_Moved], written: list[_Moved]) -> bool:
 class Results(Mover):
     """A call's result on its way to the caller."""
 
-    def __init__(self, call: Call, state: ModuleState, device: torch.device, arguments: object) -> None:
+    def __init__(
+        self, call: Call, state: ModuleState, device: torch.device, arguments: object, is_outermost: bool
+    ) -> None:
         super().__init__(state, device)
-        self.call = call
+        self.call, self._is_outermost = call, is_outermost and not call.is_traced
         # If nothing has computed on the host, a result is there because the model's code put it there.
         self._from_host = call.copies.reached_host or CPU in state.scan.devices or device == state.options.outputs
         self._arguments = arguments
@@ -231,6 +235,8 @@ class Results(Mover):
             view = aliases.same_view(self._move_tensor(base, name), base, tensor)
             if view is not tensor:
                 return self._with_own_history(tensor, view)
+        if self._is_outermost and (earlier := linked.copy_of_weight(tensor, self.device)) is not None:
+            return earlier
         copy = self.call.copies.fetch(tensor, self.device, Reason("output", self.state, name)).copy
         is_the_regions = _is_checkpointed(self.call) and tensor_api.view_base(tensor).grad_fn is not None
         if not (is_the_regions or self.call.is_traced):

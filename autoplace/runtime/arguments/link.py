@@ -76,6 +76,7 @@ class Link:
     def __init__(self, source: Tensor, copy: Tensor, label: str, is_dense: bool, key: int) -> None:
         self.source, self.copy, self.label, self.key = End(source, is_dense), End(copy, is_dense), label, key
         self.updates_itself = False
+        self.is_exposed = False  # NumPy or another library may write the copy at any time
         self.on_death: object = None  # a weak reference to the copy's memory
         self._last_seen: Tensor | None = None
         self._source_memory: torch.UntypedStorage | None = None
@@ -98,7 +99,7 @@ class Link:
             values = self.copy.values()
             self._last_seen = None if values is None else values.clone()
 
-    def update(self, looks_at_source: bool = True) -> None:
+    def update(self, looks_at_source: bool) -> None:
         seen = self._last_seen
         written = [end for end in (self.source, self.copy) if end.was_written()]
         if not written and seen is None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoplace import transfer
 from autoplace._torch import dispatch_stack, tensor_api
@@ -21,6 +21,7 @@ from autoplace.runtime.repair.rules import rule_for
 from autoplace.structure.containers import tensors_in
 
 _DESCRIBING = frozenset({"__get__", "size", "dim", "numel", "stride"})
+_EXPOSING = frozenset({"numpy", "__array__", "__dlpack__"})
 _ASK_FOR_THE_CLASS = frozenset({"__repr__", "__format__"})
 
 
@@ -44,7 +45,7 @@ class Linked:
         return _as_their_own_class(copy.copy, (self,), {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _as_their_own_class(copy.deepcopy, (self, memo), {})
+        return _as_their_own_class(_deep_copy, (self, memo), {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _as_their_own_class(lambda tensor: tensor.__reduce_ex__(protocol), (self,), {})
@@ -53,6 +54,22 @@ class Linked:
 def mark(tensor: Tensor) -> None:
     if not isinstance(tensor, Linked):
         tensor.__class__ = _linked_form_of(type(tensor))
+
+
+def copy_of_weight(weight: Tensor, device: torch.device) -> Tensor | None:
+    """The one that the program still holds from an earlier call."""
+    link = links.of_weight(weight, device)
+    if link is not None:
+        links.update(link)
+    return None if link is None else link.copy.tensor()
+
+
+def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    source = _source_of(tensor)
+    if source is None or not source.is_leaf or tensor.is_leaf:
+        return copy.deepcopy(tensor, memo)
+    values = tensor.detach().clone()
+    return nn.Parameter(values) if isinstance(source, nn.Parameter) else values.requires_grad_()
 
 
 def _unmark(tensor: Tensor) -> None:
@@ -82,20 +99,24 @@ def _as_their_own_class(func: Callable[..., Any], args: Any, kwargs: dict[str, A
 
 
 def _with_updates(tensors: list[Tensor], func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    reads_values = getattr(func, "__name__", "") not in _DESCRIBING
+    rule = rule_for(func)
+    reads_values = rule.name not in _DESCRIBING
     for tensor in tensors:
         if (link := links.of(tensor)) is not None and (reads_values or link.source.has_left_its_place()):
+            link.is_exposed |= rule.name in _EXPOSING
             links.update(link)
-            _follow_requires_grad(tensor)
+        _follow_requires_grad(tensor)
         if links.of(tensor) is None:
             _unmark(tensor)
     present = [link for tensor in tensors if (link := links.of(tensor)) is not None]
     source = _source_of(args[0]) if tensors and args and args[0] is tensors[0] else None
-    if source is not None and rule_for(func).asks_the_source:
+    # The compiler must see the copy as autograd does.
+    if source is not None and (rule.asks_the_source or rule.name == "detach_") and not tensor_api.is_being_compiled():
         return _ask_the_source(source, func, args, kwargs)
     result = func(*args, **kwargs)
-    for link in present if reads_values else ():
-        links.update(link, looks_at_source=False)
+    for link in present:
+        if rule.writes or rule.special or kwargs or link.copy.was_written():
+            links.update(link, looks_at_source=False)
     for tensor in tensors_in(result) if present else ():
         if links.of(tensor) in present:
             mark(tensor)
@@ -120,7 +141,7 @@ def _ask_the_source(source: Tensor, func: Callable[..., Any], args: Any, kwargs:
         return result
     gradient = transfer.send(result, tensor.device)
     if (link := links.add(result, gradient, "The gradient of a returned weight")) is not None:
-        link.start_updating_itself()
+        links.rest(link)
         mark(gradient)
     return gradient
 

@@ -8,10 +8,13 @@ used, so calls pass over it, and cost no more for all the copies that a program 
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import weakref
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autoplace._torch import checkpoint_api, storage_api, tensor_api
 from autoplace.runtime.arguments.link import Link
@@ -21,6 +24,8 @@ lock = threading.RLock()
 _links: dict[int, Link] = {}  # each goes when its copy's memory does
 _due: dict[int, None] = {}  # the keys of those that the next call updates
 _resting: dict[int, None] = {}  # and of the others, in the order in which they are asked whether their sources live
+_of_weights: dict[tuple[int, torch.device], int] = {}  # those others whose source is a parameter, by its id
+_parents: list[object] = []  # a forked worker must neither use nor free them
 _ASKED_AT_A_TIME = 4
 
 
@@ -55,12 +60,26 @@ def suspend(copy: Tensor) -> None:
         _drop(link)
 
 
+def rest(link: Link) -> None:
+    """Its copy is about to be `Linked`."""
+    link.start_updating_itself()
+    source, copy = link.source.tensor(), link.copy.tensor()
+    if isinstance(source, nn.Parameter) and copy is not None:
+        _of_weights[id(source), copy.device] = link.key
+    _follow_the_process()
+
+
+def of_weight(weight: Tensor, device: torch.device) -> Link | None:
+    link = _links.get(_of_weights.get((id(weight), device), 0))
+    return link if link is not None and link.source.tensor() is weight else None
+
+
 def update(link: Link, looks_at_source: bool = True) -> None:
     with lock, tensor_api.ignoring_subclasses():
         pair = link.part_from_tensors()
         link.update(looks_at_source)
         if pair is not None and (successor := add(*pair, link.label)) is not None and link.updates_itself:
-            successor.start_updating_itself()
+            rest(successor)
         if _has_lost_its_source(link):
             _drop(link)
         else:
@@ -74,7 +93,7 @@ def update_all() -> None:
         for key in list(_due):
             if (link := _links.get(key)) is not None:
                 update(link)
-            if link is None or link.updates_itself:
+            if link is None or (link.updates_itself and not link.is_exposed):
                 _due.pop(key, None)
             if link is not None and link.updates_itself:
                 _resting[key] = None
@@ -103,3 +122,35 @@ def _drop(link: Link) -> None:
     link.on_death = None
     if _links.get(link.key) is link:
         _links.pop(link.key, None)
+
+
+@functools.cache
+def _follow_the_process() -> None:
+    register_optimizer_step_post_hook(_after_a_step)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork, after_in_child=_in_a_worker)
+
+
+def _after_a_step(*_: object) -> None:
+    """For readers that torch does not show to a subclass, such as `torch.tensor`."""
+    if torch.compiler.is_compiling():
+        return
+    for name, key in list(_of_weights.items()):
+        if (link := _links.get(key)) is None:
+            _of_weights.pop(name, None)
+        else:
+            update(link)
+
+
+def _before_fork() -> None:
+    for link in list(_links.values()):
+        if link.updates_itself and link.source.was_written():
+            update(link)
+
+
+def _in_a_worker() -> None:
+    """It cannot use its parent's devices, and would not share its writes on one device either."""
+    global lock
+    lock = threading.RLock()
+    _parents.extend(_links.values())
+    _links.clear()

@@ -52,7 +52,7 @@ class Survivors:
                 _hand_over(link, holders(state, name, link.copy) if state.runs_own_code else [])
 
 
-def link_if_kept(source: Tensor, copy: Tensor, state: ModuleState, name: str) -> None:
+def link_if_kept(source: Tensor, copy: Tensor, state: ModuleState, name: str, has_failed: bool) -> None:
     """For an argument inside a checkpointed region, which holds the copy too. So only the module is searched."""
     kind = name, state.trust.training
     module: Any = state.module()
@@ -61,7 +61,7 @@ def link_if_kept(source: Tensor, copy: Tensor, state: ModuleState, name: str) ->
     with tensor_api.ignoring_subclasses():
         dense = filter(storage_api.has_dense_values, tensors_in(module_api.attributes_in(module)))
         kept = [tensor for tensor in dense if storage_api.key_of(tensor) == storage_api.key_of(copy)]
-        state.trust.may_keep.note(kind, bool(kept))
+        state.trust.may_keep.note(kind, bool(kept), has_failed)
         if kept and (link := links.add(source, copy, state.label)) is not None:
             _hand_over(link, kept)
 
@@ -74,7 +74,7 @@ def _with_sources(entries: list[_Entry]) -> Iterator[tuple[Link, ModuleState, st
 
 def _hand_over(link: Link, held: list[Tensor]) -> None:
     if held:
-        link.start_updating_itself()
+        links.rest(link)
     elif isinstance(link.source.tensor(), nn.Parameter):
         link.source.forget_tensor()  # torch refuses to swap a weight that has a weak reference
     for tensor in held:

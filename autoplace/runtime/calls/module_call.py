@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoplace._torch import autograd_api, checkpoint_api, dispatch_api
+from autoplace._torch import autograd_api, checkpoint_api, dispatch_api, encoder_api
+from autoplace.diagnostics import frames
 from autoplace.hardware.devices import CPU, DeviceSwitch, is_accelerator
 from autoplace.interop import hub_kernels
 from autoplace.runtime.arguments import links
@@ -26,7 +27,6 @@ from autoplace.runtime.checkpointing import recompute, turns
 from autoplace.runtime.checkpointing.relay import Relay
 from autoplace.runtime.diagnostics import messages
 from autoplace.runtime.host_autocast import accelerator_dtype
-from autoplace.runtime.modules import padding
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.runtime.repair.mode import MODE
 from autoplace.runtime.undo import enter, unwind
@@ -240,7 +240,7 @@ class _ModuleCall:
                     dispatch_api.lift_mode(MODE)
         except Exception:
             if self._inputs is not None:  # the caller may catch the error and go on
-                self._inputs.write_back(None)
+                self._inputs.write_back(None, has_failed=True)
             raise
 
     # Returning
@@ -249,14 +249,15 @@ class _ModuleCall:
         """Carry writes back to the caller's tensors, and bring the result to where the caller needs it."""
         call, outer, result = self._call, self.outer, boxed_result.pop()
         self._learn_from(result)
-        if self._state.scan.lacks_fused_path and self._method == "forward":
-            result = padding.as_on_one_device(self._module, *self._given, result)
+        if self._state.scan.is_encoder_layer and outer.watched and not self._module.training:
+            padding = encoder_api.padding_after(self._module, frames.stack())
+            result = result if padding is None else result.masked_fill(padding.to(result.device)[..., None], 0)
         # Library code may run unwatched, so it must get this result on its own device. The result may be elsewhere if
         # this module fetched something, or has another home.
         may_be_elsewhere = call.copies.requests != self._requests or self._scope.home not in (None, outer.home)
         if outer.wants_results_home and may_be_elsewhere:
             destination = outer.home
-        results = Results(call, self._state, destination, self._given) if destination else None
+        results = Results(call, self._state, destination, self._given, outer.state is None) if destination else None
         if self._inputs is not None:
             self._inputs.write_back(results)
             if outer.watched or destination:

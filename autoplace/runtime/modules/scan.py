@@ -34,7 +34,7 @@ class ModuleScan:
     is_simple: bool = False  # made of torch.nn's own layers alone, which run about one operator each
     holds_reader_of_lengths: bool = False
     unwatchable: bool = False
-    lacks_fused_path: bool = False  # it is an `nn.TransformerEncoder` that spans devices
+    is_encoder_layer: bool = False  # torch's, whose result may need zeros at padded positions
     fetches: bool = False  # it has a layer on the host that may send its own weights to its inputs
     # One weight that is stored at home, as its owner, store and key. The store too, if the owner is this module.
     sample_weight: tuple[weakref.ref[Any], int, str] | None = None

@@ -112,7 +112,7 @@ def _finish(scanned: Scanned, children: list[ModuleScan]) -> None:
     scan.holds_user_code |= any(child.holds_user_code for child in children)
     scan.holds_reader_of_lengths |= any(child.holds_reader_of_lengths for child in children)
     is_fused = len(scan.devices) <= 1 and getattr(type(module), "forward", None) in _FUSED_FORWARDS
-    scan.lacks_fused_path = not is_fused and getattr(type(module), "forward", None) is nn.TransformerEncoder.forward
+    scan.is_encoder_layer = isinstance(module, nn.TransformerEncoderLayer)
     scan.unwatchable = is_fused or module_api.is_compiled(module)
     is_torchs = type(module).__module__.startswith("torch.nn.") and not module_api.other_forward_hooks(module)
     scan.is_simple = is_torchs and not scan.unwatchable and all(child.is_simple for child in children)

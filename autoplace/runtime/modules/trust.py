@@ -69,7 +69,8 @@ class Trust:
 
     def _settle(self, is_settled: bool) -> None:
         scan, closed = self._scan, self._closed
-        self.is_settled = is_settled and not scan.hides_weight and (scan.home is not None or not scan.devices)
+        needs_result = scan.hides_weight or (scan.is_encoder_layer and not self.training)
+        self.is_settled = is_settled and not needs_result and (scan.home is not None or not scan.devices)
         self.conditions = None if closed is None else closed.holds
         if scan.block is not None:
             self.conditions = functools.partial(_while_on_device, scan.block, self.conditions)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import os
 import random
 import threading
 import weakref
@@ -11,8 +12,9 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
-from autoplace.runtime.arguments import link
+from autoplace.runtime.arguments import link, linked, links
 from tests.bodies import Layer, Pair, fails_without_autoplace, placed, rows, split
 from tests.rig import same, write_unseen
 
@@ -285,3 +287,76 @@ def test_a_raw_kernel_writes_to_an_argument(rig, write):
         return [(model(x), x.clone()) for _ in range(3)]
 
     on_both(rig, lambda m, x, outside: write_unseen(x, write) or m.bias + 0, drive)
+
+
+def test_a_first_call_that_fails_does_not_count_as_checked(rig):
+    def drive(model, x, outside):
+        with pytest.raises(IndexError):
+            model(x[:1])
+        model(x)
+        return x
+
+    on_both(rig, lambda m, x, outside: write_unseen(x, lambda values: values[1].add_(1)) or m.bias + 0, drive)
+
+
+def test_a_returned_weight_has_one_copy_which_is_current_after_a_step(rig):
+    def drive(model, x, outside):
+        optimizer, weight = torch.optim.SGD(model.parameters(), 0.1), model(x)
+        assert model(x) is weight
+        weight.square().sum().backward()
+        optimizer.step()
+        with torch._C.DisableTorchFunctionSubclass():
+            unrefreshed = weight.clone()
+        return unrefreshed, copy.deepcopy(weight)
+
+    on_both(rig, lambda m, x, outside: m.bias, drive)
+
+
+def test_a_returned_weight_enters_a_compiled_loss():
+    model = Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: m.bias))
+    source = model.b.bias
+    weight = source.clone()
+    links.rest(links.add(source, weight, "b"))
+    linked.mark(weight)
+    torch.compile(lambda w: (w * 2).sum(), backend="eager")(weight).backward()
+    same(source.grad, torch.full((4,), 2.0))
+
+
+@pytest.mark.parametrize("cuts_the_source", [False, True])
+def test_cutting_the_history_of_a_kept_result(rig, cuts_the_source):
+    def body(m, x, outside):
+        outside[:] = [m.project(x) + sum(outside)]
+        return outside[0]
+
+    def drive(model, x, outside):
+        for _ in range(3):
+            (state := model(x)).sum().backward(retain_graph=True)
+            (outside[0] if cuts_the_source else state).detach_()
+        return model.b.bias.grad, state.requires_grad
+
+    on_both(rig, body, drive)
+
+
+def test_a_write_through_a_numpy_array_that_is_held(rig):
+    def drive(model, x, outside):
+        array = model(x.cpu()).numpy()
+        for _ in range(2):
+            model.b(x)
+        array += 1
+        return model(x) + 0
+
+    on_both(rig, lambda m, x, outside: m.bank, drive)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_a_forked_worker_reads_a_returned_buffer_without_its_source(rig):
+    model = placed(Pair(lambda m, x: m.b.bank), split(rig))
+    model.b.bank = nn.Buffer(torch.zeros(2, device=rig.b))
+    bank = model(rows())
+    model.b.bank.add_(1)
+
+    def collate(batch):
+        return links.of(bank) is None, sum(batch).item()
+
+    loader = DataLoader(bank, 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+    assert [tuple(each) for each in loader] == [(True, 2.0)]

@@ -97,6 +97,21 @@ def test_a_split_encoder_gives_one_devices_values_at_padded_positions(rig, mode,
         same(attached(x, None, padding), model(x, None, padding))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("is_split", [False, True])
+def test_an_encoder_of_a_subclass_with_hooks_gives_one_devices_padding(rig, is_split):
+    class Encoder(nn.TransformerEncoder):
+        def forward(self, *args):
+            return super().forward(*args) + 1
+
+    model = Encoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2, nn.Linear(4, 3)).eval()
+    model.register_forward_hook(lambda _, args, result: result.mean(1))
+    inputs = torch.randn(2, 3, 4), None, torch.tensor([[False, False, True], [False] * 3])
+    attached = placed(model, {"": rig.b, "layers.0": rig.a} if is_split else "cpu")
+    with torch.no_grad():
+        same([attached(*inputs) for _ in range(3)], [model(*inputs)] * 3)
+
+
 def test_a_fused_layer_that_is_split_later(rig):
     model, x = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), torch.randn(2, 3, 4)
     attached = autoplace.attach(scatter(model, {"": rig.a}))
