@@ -19,15 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from autoplace import stored, transfer
-from autoplace._torch import autograd_api, checkpoint_api, module_api, storage_api, tensor_api
+from autoplace._torch import autograd_api, checkpoint_api, module_api, tensor_api
 from autoplace.diagnostics import frames
 from autoplace.interop.quantised import adapters_of, hides_weight, with_tensors
 from autoplace.streaming import backward
 from autoplace.streaming.order import BlockOrder, Visit, view_key
-from autoplace.streaming.residents import ResidentWeight
-from autoplace.streaming.twins import Lent, Twins, twin_of
+from autoplace.streaming.residents import Residents
+from autoplace.streaming.twins import Twins, twin_of
 from autoplace.structure.components import own_modules
-from autoplace.structure.holders import Search
 from autoplace.transfer.fingerprints import Suspicion
 
 _NOTHING: Any = contextlib.nullcontext()
@@ -64,10 +63,9 @@ class Block:
         self._twins: Twins | None = None
         self._layout: object = None
         self._warned = False
-        self._residents: list[ResidentWeight] = []
+        self._residents = Residents(order.uploader, path or "The model")
         self._suspicion = Suspicion()  # that it writes its weights unseen
         self._kind_of_call: object = None  # of the one that made the twins
-        self._unheld_tensors: dict[object, set[int]] = {}  # see `Search.holders`
         order.enrol(number, self.sources, path)
         _blocks.add(self)
 
@@ -84,7 +82,7 @@ class Block:
 
     def _gets_a_twin(self, weight: Tensor | None) -> bool:
         """A resident does too, or a graph would hold the weight itself when that goes back to the host."""
-        return weight is not None and (weight.is_cpu or any(weight is each.weight for each in self._residents))
+        return weight is not None and (weight.is_cpu or weight in self._residents)
 
     def await_uploads(self) -> None:
         """The host runs ahead of the device, which may still be reading the weights for the last call."""
@@ -184,50 +182,21 @@ class Block:
                     self._suspicion.note(self._kind_of_call, is_hidden, has_failed=sys.exception() is not None)
                     weights = twins.plain_weights()
                     twins = twin = hooks = None  # so that whatever still shows a copy's memory is the program's
-                    self._keep_aliased_weights(weights)
+                    self._residents.after_call(self.module(), weights)
+                    if self._residents:
+                        _with_residents.add(self)
 
     def _new_twins(self, is_whole: bool) -> Twins:
         self._kind_of_call = is_whole, getattr(self.module(), "training", None)
         checks_bytes = self._suspicion.applies_to(self._kind_of_call)
         return Twins(self.order.use(self.number), self._on_host(), self._make_twin, checks_bytes)
 
-    def _keep_aliased_weights(self, weights: list[Lent]) -> None:
-        self._bring_residents_in_line()
-        for weight in self._aliased(weights):
-            self._residents.append(ResidentWeight(*weight, self.path or "The model"))
-            _with_residents.add(self)
-
     def _tend_residents(self) -> None:
         """This block is about to run. Any block's weights that are no longer held go back, to make room for it."""
         for block in [each for each in list(_with_residents) if each.order is self.order and not each.bound]:
-            leaving = [resident for resident in block._residents if not resident.is_wanted()]
-            if leaving or block is self:
-                block._bring_residents_in_line()
-                block._send_back(leaving)
-
-    def _bring_residents_in_line(self) -> None:
-        if self._residents:
-            self.await_uploads()
-            self._residents = [resident for resident in self._residents if resident.bring_in_line()]
-
-    def _send_back(self, leaving: list[ResidentWeight]) -> None:
-        for resident in [each for each in leaving if each in self._residents]:
-            resident.go_back()
-            self._residents.remove(resident)
-        if not self._residents:
-            _with_residents.discard(self)
-
-    def _aliased(self, weights: list[Lent]) -> list[Lent]:
-        """A traceback and the compiler hold tensors for a while too, so beside them only the block is searched."""
-        shared = [x for x in weights if storage_api.tensors_on(storage_api.storage_of(x.copy)) > 1]
-        top = self.module()
-        if not shared or top is None:
-            return []
-        is_calm = sys.exception() is None and not any(map(module_api.is_compiled, top.modules()))
-        search = Search(top, looks_everywhere=is_calm and autograd_api.backward_pass() == -1)
-        explained = self._unheld_tensors.setdefault((torch.is_grad_enabled(), search.looks_everywhere), set())
-        found = ((x, search.holders(storage_api.storage_of(x.copy), [weakref.ref(x.copy)], explained)) for x in shared)
-        return [weight for weight, holders in found if len(holders) > 1]
+            block._residents.send_back_unwanted(is_about_to_run=block is self)
+            if not block._residents:
+                _with_residents.discard(block)
 
     def _make_twin(self, host: Any, visit: Visit) -> Any:
         """The stand-in for one host weight during a call.

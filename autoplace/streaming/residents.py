@@ -5,18 +5,64 @@ Its memory on the host is kept too, since a state dict may show that, and the tw
 
 from __future__ import annotations
 
+import sys
 import weakref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoplace import transfer
-from autoplace._torch import storage_api, tensor_api
+from autoplace._torch import autograd_api, module_api, storage_api, tensor_api
 from autoplace.errors import PlacementError
+from autoplace.streaming.twins import Lent
+from autoplace.structure.holders import Search
 from autoplace.transfer.fingerprints import fingerprint, has_changed
+from autoplace.transfer.uploads import Uploader
 
 
-class ResidentWeight:
+class Residents:
+    """Those of one block."""
+
+    def __init__(self, uploader: Uploader, path: str) -> None:
+        self._uploader, self._path = uploader, path
+        self._weights: list[_Resident] = []
+        self._unheld_tensors: dict[object, set[int]] = {}  # see `Search.holders`
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __contains__(self, weight: Tensor) -> bool:
+        return any(weight is each.weight for each in self._weights)
+
+    def after_call(self, block: nn.Module | None, lent: list[Lent]) -> None:
+        """Nothing of ours may hold the twins any more."""
+        self._bring_in_line()
+        shared = [each for each in lent if storage_api.tensors_on(storage_api.storage_of(each.copy)) > 1]
+        if shared and block is not None:
+            self._weights += [_Resident(*each, self._path) for each in self._aliased(block, shared)]
+
+    def send_back_unwanted(self, is_about_to_run: bool) -> None:
+        if is_about_to_run or not all(each.is_wanted() for each in self._weights):
+            self._bring_in_line()
+            for resident in [each for each in self._weights if not each.is_wanted()]:
+                resident.go_back()
+                self._weights.remove(resident)
+
+    def _bring_in_line(self) -> None:
+        if self._weights:
+            self._uploader.finish()
+            self._weights = [each for each in self._weights if each.bring_in_line()]
+
+    def _aliased(self, block: nn.Module, shared: list[Lent]) -> list[Lent]:
+        """A traceback and the compiler hold tensors for a while too, so beside them only the block is searched."""
+        is_calm = sys.exception() is None and not any(map(module_api.is_compiled, block.modules()))
+        search = Search(block, looks_everywhere=is_calm and autograd_api.backward_pass() == -1)
+        explained = self._unheld_tensors.setdefault((torch.is_grad_enabled(), search.looks_everywhere), set())
+        found = ((x, search.holders(storage_api.storage_of(x.copy), [weakref.ref(x.copy)], explained)) for x in shared)
+        return [weight for weight, holders in found if len(holders) > 1]
+
+
+class _Resident:
     def __init__(self, weight: Tensor, copy: Tensor, twin: weakref.ref[Tensor], path: str) -> None:
         self.weight, self._twin, self._path = weight, twin, path
         with transfer.outside_the_model():
