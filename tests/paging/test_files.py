@@ -1,5 +1,6 @@
 """Weights that rest in the files that they came from."""
 
+import itertools
 import os
 import shutil
 import threading
@@ -13,6 +14,7 @@ from torch import nn
 
 import autoplace
 from autoplace.hardware import host_memory
+from autoplace.paging.arrivals import Arrivals, Place
 from autoplace.paging.files.file_copy import FileCopy
 from autoplace.paging.mode import MODE
 from tests import tiny
@@ -101,6 +103,15 @@ def test_a_load_that_ram_cannot_hold_leaves_pinned_memory_for_reading(path, monk
     model = nn.ParameterDict(safetensors.torch.load_file(path)).requires_grad_(False).to(0)
     assert all(weight.sum().isfinite() for weight in model.values())
     assert MODE.ledger.cards[0].copier.reader._buffer.is_pinned()
+
+
+def test_free_pinned_memory_is_no_reason_to_take_more_ram(path, monkeypatch):
+    places = itertools.chain([Place.PINNED], itertools.repeat(Place.UNPINNED))
+    monkeypatch.setattr(Arrivals, "place_for", lambda *_: next(places))
+    paging(512 * KIB, memory={"cpu": 768 * KIB})
+    model = nn.ParameterDict(safetensors.torch.load_file(path)).requires_grad_(False).to(0)
+    assert any(isinstance(page_of(weight).copy, FileCopy) for weight in model.values())
+    assert MODE.ledger.host.used <= 0.9 * 768 * KIB
 
 
 def test_weights_that_are_copied_into_a_model(path, weights):

@@ -1,10 +1,12 @@
 """Wherever the program holds a copy after its call, that and its source behave as one tensor."""
 
 import copy
+import functools
 import gc
 import io
 import os
 import random
+import sys
 import threading
 import weakref
 
@@ -152,6 +154,18 @@ def test_a_result_with_a_history_that_the_model_keeps(rig):
     on_both(rig, lambda m, x, outside: outside.append(m.project(x)) or outside[0], drive)
 
 
+def test_a_kept_result_of_a_checkpoint_that_has_ended(rig):
+    def body(m, x, outside):
+        m.kept = checkpoint(m.project, x, use_reentrant=False)
+        return m.kept
+
+    def drive(model, x, outside):
+        model(x).detach().mul_(3)
+        return model.b.kept
+
+    on_both(rig, body, drive)
+
+
 def test_a_result_that_only_the_graph_keeps_stays_plain(rig):
     model = placed(Pair(lambda m, x: m.b(x).tanh()), split(rig))
     assert type(model(rows().to(rig.a))) is torch.Tensor
@@ -225,10 +239,13 @@ def test_a_returned_buffer_is_copied_saved_printed_and_compiled(rig):
     on_both(rig, lambda m, x, outside: m.bank, drive)
 
 
-def test_threads_share_a_returned_buffer(rig):
+def test_threads_share_a_returned_buffer(rig, request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+
     def drive(model, x, outside):
         bank = model(x)
-        writer = threading.Thread(target=lambda: [bank.add_(1) for _ in range(60)])
+        writer = threading.Thread(target=lambda: [bank.add_(1) for _ in range(200)])
         writer.start()
         while writer.is_alive():
             bank.sum()

@@ -104,10 +104,10 @@ def test_an_encoder_of_a_subclass_with_hooks_gives_one_devices_padding(rig, is_s
         def forward(self, *args):
             return super().forward(*args) + 1
 
-    model = Encoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2, nn.Linear(4, 3)).eval()
+    model = Encoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2, nn.Linear(4, 3), mask_check=False).eval()
     model.register_forward_hook(lambda _, args, result: result.mean(1))
     inputs = torch.randn(2, 3, 4), None, torch.tensor([[False, False, True], [False] * 3])
-    attached = placed(model, {"": rig.b, "layers.0": rig.a} if is_split else "cpu")
+    attached = placed(model, {"": rig.b, "layers.0": rig.a if is_split else rig.b})
     with torch.no_grad():
         same([attached(*inputs) for _ in range(3)], [model(*inputs)] * 3)
 
