@@ -88,12 +88,19 @@ class Block:
         """The host runs ahead of the device, which may still be reading the weights for the last call."""
         self.order.uploader.finish()
 
+    def bring_residents_in_line(self) -> None:
+        """For a caller that may be about to move the weights."""
+        with self.order.lock:
+            if not self.bound:
+                self._residents.bring_in_line()
+
     def settle(self) -> bool:
         """Find the weights that stream, and bring what else is on the host, such as a new adapter, to the device.
 
         False if nothing has changed.
         """
         with self.order.lock:
+            self.bring_residents_in_line()
             top = self.module()
             modules = [] if top is None or self.bound or self.parked else own_modules(top)
             if not modules or self._layout == module_api.layout(modules):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,19 +37,19 @@ class Residents:
 
     def after_call(self, block: nn.Module | None, lent: list[Lent]) -> None:
         """Nothing of ours may hold the twins any more."""
-        self._bring_in_line()
+        self.bring_in_line()
         shared = [each for each in lent if storage_api.tensors_on(storage_api.storage_of(each.copy)) > 1]
         if shared and block is not None:
             self._weights += [_Resident(*each, self._path) for each in self._aliased(block, shared)]
 
     def send_back_unwanted(self, is_about_to_run: bool) -> None:
         if is_about_to_run or not all(each.is_wanted() for each in self._weights):
-            self._bring_in_line()
+            self.bring_in_line()
             for resident in [each for each in self._weights if not each.is_wanted()]:
                 resident.go_back()
                 self._weights.remove(resident)
 
-    def _bring_in_line(self) -> None:
+    def bring_in_line(self) -> None:
         if self._weights:
             self._uploader.finish()
             self._weights = [each for each in self._weights if each.bring_in_line()]
@@ -57,9 +58,13 @@ class Residents:
         """A traceback and the compiler hold tensors for a while too, so beside them only the block is searched."""
         is_calm = sys.exception() is None and not any(map(module_api.is_compiled, block.modules()))
         search = Search(block, looks_everywhere=is_calm and autograd_api.backward_pass() == -1)
-        explained = self._unheld_tensors.setdefault((torch.is_grad_enabled(), search.looks_everywhere), set())
-        found = ((x, search.holders(storage_api.storage_of(x.copy), [weakref.ref(x.copy)], explained)) for x in shared)
-        return [weight for weight, holders in found if len(holders) > 1]
+        aliased = []
+        for weight in shared:
+            kind = id(weight.host), torch.is_grad_enabled(), search.looks_everywhere
+            explained = self._unheld_tensors.setdefault(kind, set())
+            if len(search.holders(storage_api.storage_of(weight.copy), [weakref.ref(weight.copy)], explained)) > 1:
+                aliased.append(weight)
+        return aliased
 
 
 class _Resident:
@@ -67,23 +72,30 @@ class _Resident:
         self.weight, self._twin, self._path = weight, twin, path
         with transfer.outside_the_model():
             self._on_host, weight.data = weight.data, copy.data
-        self._key = storage_api.key_of(weight)
+        self._key, self._view = storage_api.key_of(weight), _view_of(weight)
         self._remember()
 
     def _remember(self) -> None:
-        self._seen_on_host, self._seen_on_device = fingerprint(self._on_host), fingerprint(self.weight)
+        self._seen_on_host, self._seen_on_device = fingerprint(self._on_host), fingerprint(self._on_device())
+
+    def _on_device(self) -> Tensor:
+        """As the weight showed it at first. To hold this would count as one more alias."""
+        dtype, geometry = self._view
+        return storage_api.start_of(storage_api.storage_of(self.weight), dtype).as_strided(*geometry)
 
     def is_wanted(self) -> bool:
-        return storage_api.tensors_on(storage_api.storage_of(self.weight)) > 1 or tensor_api.is_in_use(self.weight)
+        """One that is trained now is, since its optimizer's state is on the device."""
+        has_aliases = storage_api.tensors_on(storage_api.storage_of(self.weight)) > 1
+        return has_aliases or self.weight.requires_grad or tensor_api.is_in_use(self.weight)
 
     def bring_in_line(self) -> bool:
-        """No upload may be reading the host's memory. False if the weight has been given other memory."""
+        """No upload may be reading the host's memory. False if the weight has been given other data, and so stays."""
         with transfer.outside_the_model():
             if (twin := self._twin()) is not None and storage_api.key_of(twin) != self._key:
                 self.weight.data = twin.data
             if storage_api.key_of(self.weight) != self._key:
                 return False
-            on_host, on_device = self._on_host, self.weight.data
+            on_host, on_device = self._on_host, self._on_device()
             written = has_changed(on_host, self._seen_on_host), has_changed(on_device, self._seen_on_device)
             if all(written) and not torch.equal(on_host, on_device.cpu()):
                 raise PlacementError(
@@ -95,8 +107,12 @@ class _Resident:
                 with torch.inference_mode(target.is_inference()):
                     target.copy_(source)
                 self._remember()
-        return True
+        return _view_of(self.weight) == self._view
 
     def go_back(self) -> None:
         with transfer.outside_the_model():
             self.weight.data = self._on_host
+
+
+def _view_of(tensor: Tensor) -> tuple[torch.dtype, tuple[Any, ...]]:
+    return tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())

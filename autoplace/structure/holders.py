@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, UntypedStorage, nn
+from torch.autograd.function import FunctionCtx
 
 from autoplace._torch import module_api, storage_api, tensor_api
 from autoplace.structure.containers import tensors_in
@@ -55,8 +56,12 @@ class Search:
 
 
 def _index(values: list[object]) -> _Index:
-    kinds = {kind for kind in set(map(type, values)) if issubclass(kind, Tensor)}
-    tensors: list[Tensor] = [value for value in values if type(value) in kinds]  # type: ignore[misc]
+    """What an autograd function keeps on its context is the graph's."""
+    kinds = {kind for kind in set(map(type, values)) if issubclass(kind, (Tensor, FunctionCtx))}
+    found = [value for value in values if type(value) in kinds]
+    contexts = [vars(each) for each in found if isinstance(each, FunctionCtx)]
+    the_graphs = set(map(id, tensors_in(contexts)))
+    tensors = [each for each in found if isinstance(each, Tensor) and id(each) not in the_graphs]
     index: _Index = {}
     with tensor_api.ignoring_subclasses():
         for tensor in filter(storage_api.has_dense_values, tensors):

@@ -49,13 +49,13 @@ class Suspicion:
 
     def __init__(self) -> None:
         self._cleared: set[object] = set()
-        self._is_proved = False
+        self.is_proved = False
 
     def applies_to(self, kind: object) -> bool:
-        return self._is_proved or kind not in self._cleared
+        return self.is_proved or kind not in self._cleared
 
     def note(self, kind: object, was_right: bool, has_failed: bool) -> None:
         """A call that has failed may not have come to the place."""
         if not has_failed:
             self._cleared.add(kind)
-        self._is_proved |= was_right
+        self.is_proved |= was_right

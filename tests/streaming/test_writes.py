@@ -242,7 +242,7 @@ class KeepsItsWeight(torch.autograd.Function):
         return gradient @ ctx.weight, None
 
 
-def test_a_weight_that_a_function_keeps_for_backward_streams_again_afterwards(gpu):
+def test_a_weight_that_a_function_keeps_for_backward_still_streams(gpu):
     class Custom(Block):
         def forward(self, x):
             return KeepsItsWeight.apply(self.norm(x), self.up.weight)
@@ -254,10 +254,62 @@ def test_a_weight_that_a_function_keeps_for_backward_streams_again_afterwards(gp
         for _ in range(3):
             (loss := each(x).square().sum()).backward()  # the last graph lives on through the next forward
     same(gradients(streamed), gradients(resident))
-    del loss
-    with torch.no_grad():
-        streamed(x)
-    assert "blocks.1.up.weight" in host_names(streamed)
+    assert loss.grad_fn and "blocks.1.up.weight" in host_names(streamed)
+
+
+def staying_for_a_while(gpu, change):
+    """The results around `change`, which comes after the alias of a weight has gone."""
+
+    def run(place):
+        torch.manual_seed(0)
+        kept = []
+        model = place(writing(lambda m, x: None))
+        state, handle = (
+            model.state_dict(),
+            model.blocks[1].up.register_forward_hook(lambda m, *_: kept.append(m.weight)),
+        )
+        step(model, gpu)
+        handle.remove()
+        change(model, model.blocks[1].up.weight, state["blocks.1.up.weight"], kept)
+        kept.clear()
+        return [step(model, gpu) for _ in range(2)]
+
+    same(run(lambda model: autoplace.attach(model, gpu, stream=True)), run(lambda model: model.to(gpu)))
+
+
+def test_a_weight_that_stays_is_given_a_view_of_itself(gpu):
+    staying_for_a_while(gpu, lambda model, weight, older, kept: setattr(weight, "data", weight.data.T))
+
+
+def test_a_write_to_an_older_state_dict_survives_parking(gpu):
+    staying_for_a_while(gpu, lambda model, weight, older, kept: (older.mul_(2), model.cpu(), model.to(gpu)))
+
+
+def test_a_weight_that_stays_is_unfrozen_and_trained(gpu):
+    def train(model, weight, older, kept):
+        optimizer = torch.optim.Adam([weight.requires_grad_()])
+        for _ in range(3):
+            step(model, gpu)
+            optimizer.step()
+            kept.clear()
+
+    staying_for_a_while(gpu, train)
+
+
+def test_a_graph_that_has_a_staying_weight_survives_the_end_of_its_alias(gpu):
+    def run(place):
+        torch.manual_seed(0)
+        kept = []
+        model = place(writing(lambda m, x: kept.append(m.mean.detach())))
+        step(model, gpu)
+        model.blocks[0].mean.add_(1)
+        result = model(torch.ones(2, 4, device=gpu))
+        kept.clear()
+        with torch.no_grad():
+            model.blocks[2](result)
+        return torch.autograd.grad(result.sum(), model.stem.weight)
+
+    same(run(lambda model: autoplace.attach(model, gpu, stream=True)), run(lambda model: model.to(gpu)))
 
 
 def test_a_first_call_that_fails_does_not_count_as_checked(gpu):

@@ -3,41 +3,35 @@
 from __future__ import annotations
 
 import functools
-import importlib.machinery
-import re
-import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
 
+from autoplace.interop import extensions
 from autoplace.paging import attempts, holds
 from autoplace.paging.guards.patches import Patches, guarded
 from autoplace.paging.ledger import Ledger
 from autoplace.paging.operators import Operator, argument_tensors
 
-_TAKES_TENSORS = re.compile(r"torch\.Tensor|at::Tensor")  # in the signature that pybind11 writes
 _TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
-
-_EXTENSION = importlib.machinery.ExtensionFileLoader
 
 _operator = functools.cache(Operator)
 
 
 def install(patches: Patches) -> None:
-    for module, kind in _TRITON.items():
-        patches.when_imported(module, functools.partial(_guard_launches, patches, kind))
+    for name, kind in _TRITON.items():
+        patches.when_imported(name, functools.partial(_guard_launches, patches, kind))
     patches.when_imported("triton.compiler.compiler", functools.partial(_guard_compiled_kernels, patches))
 
     def load(ledger: Ledger, original: Callable[..., None], loader: Any, module: ModuleType) -> None:
         original(loader, module)
         _guard_extension(patches, module)
 
-    patches.guard(_EXTENSION, "exec_module", load)
-    for loaded in list(sys.modules.values()):
-        if type(loaded) is ModuleType and isinstance(vars(loaded).get("__loader__"), _EXTENSION):
-            _guard_extension(patches, loaded)
+    patches.guard(extensions.LOADER, "exec_module", load)
+    for module in extensions.loaded():
+        _guard_extension(patches, module)
 
 
 def run_raw(name: str, ledger: Ledger, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -66,11 +60,6 @@ def _guard_compiled_kernels(patches: Patches, module: ModuleType) -> None:
 
 
 def _guard_extension(patches: Patches, module: ModuleType) -> None:
-    """torch's own functions go through the dispatcher."""
-    if module.__name__.partition(".")[0] in ("torch", "functorch", "triton"):
-        return
-    for name, value in list(vars(module).items()):
-        if isinstance(value, BuiltinFunctionType) and _TAKES_TENSORS.search(value.__doc__ or ""):
-            patches.guard(module, name, functools.partial(run_raw, f"{module.__name__}.{name}"))
-        elif type(value) is ModuleType and value.__name__.startswith(f"{module.__name__}."):
-            _guard_extension(patches, value)
+    for owner, name in extensions.functions_in(module):
+        if isinstance(getattr(owner, name), BuiltinFunctionType):  # or it has its guard already
+            patches.guard(owner, name, functools.partial(run_raw, f"{owner.__name__}.{name}"))

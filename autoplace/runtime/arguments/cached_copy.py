@@ -5,13 +5,15 @@ from collections.abc import Callable, Sized
 
 import torch
 
-from autoplace._torch import tensor_api
+from autoplace._torch import storage_api, tensor_api
+from autoplace.transfer.fingerprints import fingerprint, has_changed
 
 
 class CachedCopy:
     __slots__ = (
         *("_version", "copy", "copy_version", "hooks", "is_in_a_graph", "lent", "may_lack_history", "memory", "node"),
         *("source", "source_memory", "source_version", "written_unseen"),
+        "fingerprint",
     )
 
     def __init__(self, source: torch.Tensor, copy: torch.Tensor, forget: Callable[[object], object] | None) -> None:
@@ -23,6 +25,7 @@ class CachedCopy:
         self.memory: object = None
         self.source_memory: object = None
         self.hooks: Sized = ()
+        self.fingerprint: torch.Tensor | None = None  # from before a raw kernel may have run
 
     def relink(self) -> None:
         """Accept the copy's present node and version, which have changed though its values have not."""
@@ -30,6 +33,16 @@ class CachedCopy:
 
     def was_written(self) -> bool:
         return self.written_unseen or self._version(self.copy) != self.copy_version
+
+    def expect_raw_kernel(self) -> None:
+        if self.fingerprint is None and storage_api.has_dense_values(self.copy) and not tensor_api.is_in_a_transform():
+            self.fingerprint = fingerprint(self.copy)
+
+    def find_hidden_write(self) -> bool:
+        earlier, self.fingerprint = self.fingerprint, None
+        is_hidden = earlier is not None and not self.was_written() and has_changed(self.copy, earlier)
+        self.written_unseen |= is_hidden
+        return is_hidden
 
     def is_intact(self, source: torch.Tensor) -> bool:
         versions = self._version(source), self._version(self.copy)

@@ -106,6 +106,13 @@ class CopyCache:
     def note_bypass(self, tensor: torch.Tensor) -> None:
         self.bypassed.add(tensor_api.memory_of(tensor))
 
+    def note_address(self, tensor: torch.Tensor) -> None:
+        """A raw kernel may be about to get the tensor. A recomputation must not make the host wait."""
+        memory = tensor_api.memory_of(tensor)
+        for cached in filter(None, map(self._copies.get, self._by_memory.get(memory, ()))):
+            if cached.memory == memory and cached.lent and not self._regions.replaying:
+                cached.expect_raw_kernel()
+
     def note_hook(self, tensor: torch.Tensor) -> None:
         if tensor_api.memory_of(tensor) in self._written_through_view:
             raise PlacementError(_HOOKED_AFTER_WRITING)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from autoplace._torch import checkpoint_api, module_api, storage_api, tensor_api
+from autoplace._torch import checkpoint_api, module_api, tensor_api
 from autoplace.errors import PlacementError
 from autoplace.hardware.devices import CPU
+from autoplace.interop import extensions
 from autoplace.runtime.arguments import aliases, linked, links, survivors
 from autoplace.runtime.arguments.cached_copy import CachedCopy
 from autoplace.runtime.arguments.gradient_hooks import relay_hooks
@@ -22,7 +23,6 @@ from autoplace.runtime.diagnostics.tracing import Reason
 from autoplace.runtime.modules.state import ModuleState
 from autoplace.structure import containers
 from autoplace.structure.containers import Items, Kind, leaves
-from autoplace.transfer.fingerprints import fingerprint, has_changed
 
 _Moved = tuple[torch.Tensor, CachedCopy, Reason]
 _HELD_BY_ENTRY = sys.getrefcount((_entry := (object(),))[0])
@@ -36,7 +36,6 @@ class Inputs(Mover):
         self.call, self._defer_metadata = call, defer_metadata
         self._tensors: dict[int, _Moved] = {}
         self._mutable = False
-        self._fingerprints: list[tuple[CachedCopy, torch.Tensor, object]] = []
         self._containers: list[tuple[Any, Any, Kind, Items]] = []
 
     def _move_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -49,22 +48,17 @@ class Inputs(Mover):
             self._tensors[id(tensor)] = tensor, cached, reason
             cached.lent += 1
             links.suspend(cached.copy)
-            self._take_fingerprint(cached, name)
+            if self._may_hide_writes(name):
+                cached.expect_raw_kernel()
         return self._tensors[id(tensor)][1].copy
 
-    def _take_fingerprint(self, cached: CachedCopy, name: str) -> None:
-        trust = self.state.trust
-        kind = name, trust.training
-        is_wanted = trust.may_hide_writes.applies_to(kind) and self.state.runs_own_code and not self.call.is_traced
-        if is_wanted and storage_api.has_dense_values(cached.copy) and not tensor_api.is_in_a_transform():
-            self._fingerprints.append((cached, fingerprint(cached.copy), kind))
-
-    def _find_hidden_writes(self, has_failed: bool) -> None:
-        while self._fingerprints:
-            cached, earlier, kind = self._fingerprints.pop()
-            is_hidden = not cached.was_written() and has_changed(cached.copy, earlier)
-            cached.written_unseen |= is_hidden
-            self.state.trust.may_hide_writes.note(kind, is_hidden, has_failed)
+    def _may_hide_writes(self, name: str) -> bool:
+        """Repair sees an address being asked for. It does not see into C++, or into code that it does not watch."""
+        state, suspicion = self.state, self.state.trust.may_hide_writes
+        if self.call.is_traced or not suspicion.applies_to((name, state.trust.training)):
+            return False
+        is_unseen = state.options.repair == "never" or extensions.may_be_in_use()
+        return suspicion.is_proved or (state.runs_own_code and is_unseen)
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
         if (twin := super()._rebuild(value, kind, items, changes)) is not None:
@@ -75,13 +69,13 @@ class Inputs(Mover):
     def release(self) -> None:
         for _, cached, _ in self._tensors.values():
             cached.lent -= 1
-        self._tensors, self._fingerprints = {}, []
+        self._tensors = {}
 
     def write_back(self, results: Results | None, has_failed: bool = False) -> None:
         """`results` takes the values that were put into a container to the caller's device."""
-        self._find_hidden_writes(has_failed)
-        is_intact = True
-        for source, cached, _ in self._tensors.values():
+        is_intact, trust = True, self.state.trust
+        for source, cached, reason in self._tensors.values():
+            trust.may_hide_writes.note((reason.name, trust.training), cached.find_hidden_write(), has_failed)
             is_intact = is_intact and cached.is_intact(source)
             if cached.copy.__dict__ and type(source) in tensor_api.PLAIN:
                 source.__dict__.update(cached.copy.__dict__)

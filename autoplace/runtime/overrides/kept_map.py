@@ -20,6 +20,8 @@ class KeepsMap(Method):
         module, state = self._module, state_of(self._module)
         device_map = state and state.options.device_map
         asked, blocks = conversion.read(convert), blocks_of(module)
+        for block in blocks:
+            block.bring_residents_in_line()
         if state is None or not device_map or not is_accelerator(asked.device):
             accelerator = next(filter(is_accelerator, (device_map or {}).values()), None)
             if accelerator and conversion.goes_to_host(convert, accelerator):

@@ -53,6 +53,8 @@ class Repair:
             if alias is not None:
                 self._tell_streaming(self.arguments[0], alias)
             return alias
+        for _, tensor in operands.operands_in(self.arguments) if rule.reaches_memory else ():
+            call.copies.note_address(tensor)
         if rule.pairs_lists:
             self._pair_lists()
         result = self._invoke() if rule.mixes else self._invoke_together(written)

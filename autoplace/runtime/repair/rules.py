@@ -52,6 +52,7 @@ _ANYWHERE: dict[str, tuple[Slot, ...]] = {
 # They read or change a tensor's place in autograd, which for a copy must be its source's.
 _AUTOGRAD_METHODS = _names("requires_grad_ register_post_accumulate_grad_hook")
 _AUTOGRAD_PROPERTIES = {("__set__", "requires_grad"), ("__get__", "is_leaf"), ("__get__", "grad"), ("__set__", "grad")}
+_ADDRESSES = _names("data_ptr untyped_storage storage __cuda_array_interface__ __dlpack__")
 _STATISTICS = ("running_mean", "running_var")
 _UPDATES_STATISTICS = ("training", "use_input_stats")
 
@@ -76,6 +77,7 @@ class Rule:
     starts_backward: bool
     takes_hook: bool
     reaches_data: bool  # `.data`, through which a write raises no version
+    reaches_memory: bool  # it gives an address away, or is a library's operator
     writes: bool
     # Whether it needs a look even when all its tensors share a device.
     special: bool
@@ -105,7 +107,10 @@ def rule_for(function: Callable[..., Any]) -> Rule:
     starts_backward = known_as in ("backward", "grad")
     takes_hook = known_as in ("register_hook", "retain_grad")
     reaches_data = accessed == "data"
+    reaches_memory = custom or known_as in _ADDRESSES or accessed in _ADDRESSES
+    needs_a_look = statistics, starts_backward, takes_hook, reaches_data, reaches_memory, asks_the_source
     return Rule(
+        reaches_memory=reaches_memory,
         takes_hook=takes_hook,
         reaches_data=reaches_data,
         writes=len(written) > 1,
@@ -123,7 +128,7 @@ def rule_for(function: Callable[..., Any]) -> Rule:
         statistics_switches=frozenset(switches),
         asks_the_source=asks_the_source,
         starts_backward=starts_backward,
-        special=known_as in _HOST_ONLY or any((statistics, starts_backward, takes_hook, reaches_data, asks_the_source)),
+        special=known_as in _HOST_ONLY or any(needs_a_look),
     )
 
 

@@ -204,7 +204,7 @@ def test_host_lengths_stay_usable_without_a_sync(rig, name):
     model = Pair(lambda m, x, lengths: READERS[name](m.a(x), lengths))
     inputs = torch.randn(2, 3, 4), torch.tensor([3, 2])
     attached = check(model, {"": rig.b}, *inputs, device="cpu")
-    autoplace.attach(attached, outputs="stay")(*inputs)  # the first call is checked for hidden writes
+    autoplace.attach(attached, outputs="stay")
     with rig.watch() as seen:
         attached(*inputs)
     assert seen.syncs == 0

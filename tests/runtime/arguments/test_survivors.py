@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import threading
+import types
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from autoplace.interop import extensions
 from autoplace.runtime.arguments import link, linked, links
 from tests.bodies import Layer, Pair, fails_without_autoplace, placed, rows, split
 from tests.rig import same, write_unseen
@@ -36,6 +38,14 @@ def on_both(rig, body, drive):
         return drive(place(model), x, outside)
 
     same(run(lambda model: placed(model, split(rig)), rig.a), run(lambda model: model, "cpu"))
+
+
+@pytest.fixture
+def extension(monkeypatch):
+    """torch's own C++ functions stand in for another library's."""
+    module = types.ModuleType("raw_kernels")
+    module.__loader__, module.run = extensions.LOADER("raw_kernels", "kernels.so"), torch._C._has_storage
+    monkeypatch.setitem(sys.modules, "raw_kernels", module)
 
 
 def as_data_of_the_bank(m, x):
@@ -299,14 +309,30 @@ def test_collected_copies_cost_later_calls_nothing_and_release_their_sources(rig
 
 
 @pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.copy_(x.flip(0)), lambda x: x[-1, -1].neg_()])
-def test_a_raw_kernel_writes_to_an_argument(rig, write):
+def test_an_extension_writes_to_an_argument(rig, extension, write):
     def drive(model, x, outside):
         return [(model(x), x.clone()) for _ in range(3)]
 
     on_both(rig, lambda m, x, outside: write_unseen(x, write) or m.bias + 0, drive)
 
 
-def test_a_first_call_that_fails_does_not_count_as_checked(rig):
+def test_a_kernel_that_is_given_an_address_first_writes_at_a_later_call(rig):
+    def body(m, x, outside):
+        if outside and x[1].data_ptr():
+            write_unseen(x, lambda values: values.add_(1))
+        return m.bias + 0
+
+    def drive(model, x, outside):
+        for _ in range(3):
+            model(x)
+        outside.append(None)
+        model(x)
+        return x
+
+    on_both(rig, body, drive)
+
+
+def test_a_first_call_that_fails_does_not_count_as_checked(rig, extension):
     def drive(model, x, outside):
         with pytest.raises(IndexError):
             model(x[:1])
