@@ -285,6 +285,14 @@ def test_a_write_to_an_older_state_dict_survives_parking(gpu):
     staying_for_a_while(gpu, lambda model, weight, older, kept: (older.mul_(2), model.cpu(), model.to(gpu)))
 
 
+def test_a_write_to_an_older_state_dict_is_saved(gpu):
+    def save(model, weight, older, kept):
+        older.mul_(2)
+        same(model.state_dict()["blocks.1.up.weight"], older)
+
+    staying_for_a_while(gpu, save)
+
+
 def test_a_weight_that_stays_is_unfrozen_and_trained(gpu):
     def train(model, weight, older, kept):
         optimizer = torch.optim.Adam([weight.requires_grad_()])

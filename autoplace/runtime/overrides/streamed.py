@@ -18,7 +18,7 @@ from autoplace.structure.components import own_modules, suspension
 def install(module: nn.Module, block: Block) -> None:
     wanted: dict[str, type[Method]] = {}
     if block.module() is module:
-        wanted |= {"named_modules": SettlesFirst, module_api.LOAD: AwaitsUploads}
+        wanted |= {"named_modules": SettlesFirst, "state_dict": SettlesFirst, module_api.LOAD: AwaitsUploads}
     if adapters_of(module):
         wanted |= {name: MergesOnHost for name in ("merge", "unmerge") if hasattr(type(module), name)}
     for name, kind in wanted.items():

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -262,6 +263,17 @@ def test_threads_share_a_returned_buffer(rig, request):
         return model.b.bank
 
     on_both(rig, lambda m, x, outside: m.bank, drive)
+
+
+def test_no_other_thread_updates_a_link_during_an_operator(rig):
+    class Index:
+        def __index__(self):
+            with ThreadPoolExecutor(1) as pool:
+                assert not pool.submit(links.lock.acquire, blocking=False).result()
+            return 0
+
+    model = placed(Pair(lambda m, x: m.b.bias), split(rig))
+    same(model(rows().to(rig.a))[Index()], model.b.bias[0])
 
 
 def test_a_kept_sparse_tensor(rig):
