@@ -305,19 +305,24 @@ def test_a_weight_that_stays_is_unfrozen_and_trained(gpu):
 
 
 def test_a_graph_that_has_a_staying_weight_survives_the_end_of_its_alias(gpu):
-    def run(place):
-        torch.manual_seed(0)
-        kept = []
-        model = place(writing(lambda m, x: kept.append(m.mean.detach())))
+    kept = []
+
+    class Custom(Block):
+        def forward(self, x):
+            kept.append(self.up.weight.detach())
+            return KeepsItsWeight.apply(x, self.up.weight)
+
+    def gradient(model):
         step(model, gpu)
-        model.blocks[0].mean.add_(1)
         result = model(torch.ones(2, 4, device=gpu))
         kept.clear()
         with torch.no_grad():
             model.blocks[2](result)
         return torch.autograd.grad(result.sum(), model.stem.weight)
 
-    same(run(lambda model: autoplace.attach(model, gpu, stream=True)), run(lambda model: model.to(gpu)))
+    model = Stack(3)
+    model.blocks = nn.ModuleList(Custom(0.0) for _ in range(3))
+    same(*map(gradient, twins(model, gpu)))
 
 
 def test_a_first_call_that_fails_does_not_count_as_checked(gpu):
