@@ -182,9 +182,7 @@ def test_a_result_that_only_the_graph_keeps_stays_plain(rig):
     assert type(model(rows().to(rig.a))) is torch.Tensor
 
 
-@pytest.mark.parametrize(
-    "view", [lambda b: b[0].expand(2, 4), lambda b: b.as_subclass(Tagged), lambda b: torch._neg_view(b)]
-)
+@pytest.mark.parametrize("view", [lambda b: b[0].expand(2, 4), lambda b: b.as_subclass(Tagged)])
 def test_unusual_views_of_a_returned_buffer(rig, view):
     def drive(model, x, outside):
         result = model(x)
@@ -276,16 +274,23 @@ def test_no_other_thread_updates_a_link_during_an_operator(rig):
     same(model(rows().to(rig.a))[Index()], model.b.bias[0])
 
 
-def test_a_kept_sparse_tensor(rig):
-    if rig.kind == "sim":
-        pytest.skip("simulated devices hold only dense tensors")
+def linked_copy_of(source):
+    """On the host, for what the stand-ins for a card cannot do."""
+    twin = source.clone()
+    links.rest(links.add(source, twin, "b"))
+    linked.mark(twin)
+    return twin
 
-    def drive(model, x, outside):
-        model(x := x.to_sparse())
-        x.mul_(2)
-        return outside[0].to_dense()
 
-    on_both(rig, lambda m, x, outside: outside.append(x), drive)
+@pytest.mark.parametrize("make", [torch.Tensor.to_sparse, torch._neg_view, lambda x: (x * 1j).conj()])
+def test_sparse_tensors_and_lazy_signs(make):
+    values = rows()
+    source = make(values.clone())
+    twin = linked_copy_of(source)
+    source.mul_(2)
+    same(twin.to_dense().clone(), make(values).to_dense() * 2)
+    twin.mul_(3)
+    same(source.to_dense(), make(values).to_dense() * 6)
 
 
 def test_a_kept_wrapper(rig):
@@ -368,11 +373,8 @@ def test_a_returned_weight_has_one_copy_which_is_current_after_a_step(rig):
 
 
 def test_a_returned_weight_enters_a_compiled_loss():
-    model = Pair(lambda m, x: m.b(x), b=Layer(lambda m, x: m.bias))
-    source = model.b.bias
-    weight = source.clone()
-    links.rest(links.add(source, weight, "b"))
-    linked.mark(weight)
+    source = nn.Parameter(torch.ones(4))
+    weight = linked_copy_of(source)
     torch.compile(lambda w: (w * 2).sum(), backend="eager")(weight).backward()
     same(source.grad, torch.full((4,), 2.0))
 
