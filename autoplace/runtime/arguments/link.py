@@ -76,6 +76,7 @@ class Link:
     def __init__(self, source: Tensor, copy: Tensor, label: str, is_dense: bool, key: int) -> None:
         self.source, self.copy, self.label, self.key = End(source, is_dense), End(copy, is_dense), label, key
         self.updates_itself = False
+        self.needed_gradients = copy.requires_grad  # as the source did when the copy last followed it
         self.is_exposed = False  # NumPy or another library may write the copy at any time
         self.on_death: object = None  # a weak reference to the copy's memory
         self._last_seen: Tensor | None = None

@@ -110,8 +110,7 @@ def _with_updates(tensors: list[Tensor], func: Callable[..., Any], args: Any, kw
             _unmark(tensor)
     present = [link for tensor in tensors if (link := links.of(tensor)) is not None]
     source = _source_of(args[0]) if tensors and args and args[0] is tensors[0] else None
-    # The compiler must see the copy as autograd does.
-    if source is not None and (rule.asks_the_source or rule.name == "detach_") and not tensor_api.is_being_compiled():
+    if source is not None and (rule.asks_the_source or rule.name == "detach_") and _stands_for(args[0], source):
         return _ask_the_source(source, func, args, kwargs)
     result = func(*args, **kwargs)
     for link in present:
@@ -127,6 +126,11 @@ def _source_of(tensor: Tensor) -> Tensor | None:
     """For the copy itself, and not for its views."""
     link = links.of(tensor)
     return link.source.tensor() if link is not None and link.copy.tensor() is tensor else None
+
+
+def _stands_for(tensor: Tensor, source: Tensor) -> bool:
+    """In autograd. The compiler must see the copy as it is."""
+    return tensor.requires_grad == source.requires_grad and not tensor_api.is_being_compiled()
 
 
 def _ask_the_source(source: Tensor, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -147,9 +151,13 @@ def _ask_the_source(source: Tensor, func: Callable[..., Any], args: Any, kwargs:
 
 
 def _follow_requires_grad(tensor: Tensor) -> None:
+    """Only a change of the source counts. An autograd function that returns the copy gives that alone a history."""
     source, link = _source_of(tensor), links.of(tensor)
-    if source is not None and link is not None and not tensor.is_inference():
-        with tensor_api.ignoring_subclasses():
+    if source is None or link is None:
+        return
+    with tensor_api.ignoring_subclasses():
+        if source.requires_grad != link.needed_gradients:
+            link.needed_gradients = source.requires_grad
             if autograd_state.follow_requires_grad(tensor, source):
                 link.copy.accept()
 

@@ -156,6 +156,26 @@ def test_what_is_kept_and_returned_inside_a_checkpoint(rig, reentrant):
     on_both(rig, body, drive)
 
 
+def test_a_kept_result_keeps_the_history_that_a_reentrant_checkpoint_gives_it(rig):
+    def drive(model, x, outside):
+        result = checkpoint(model, x.requires_grad_(), use_reentrant=True)
+        assert not result.is_leaf
+        (result.square().sum() + x.sum()).backward()
+        return x.grad, model.b.bias.grad
+
+    on_both(rig, lambda m, x, outside: outside.append(m.project(x)) or outside[-1], drive)
+
+
+def test_a_weight_that_was_returned_in_inference_mode_trains_later(rig):
+    def drive(model, x, outside):
+        with torch.inference_mode():
+            first = model(x)
+        (model(x).sum() + first.sum()).backward()
+        return model.b.bias.grad
+
+    on_both(rig, lambda m, x, outside: m.bias, drive)
+
+
 def test_a_result_with_a_history_that_the_model_keeps(rig):
     def drive(model, x, outside):
         model(x.requires_grad_()).mul_(3)
