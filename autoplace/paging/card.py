@@ -18,6 +18,7 @@ from autoplace.paging.arrivals import Arrivals, Place
 from autoplace.paging.capacity import Capacity
 from autoplace.paging.copier import Copier
 from autoplace.paging.files.file_copy import FileCopy
+from autoplace.paging.files.finder import source_of
 from autoplace.paging.files.resting import Resting
 from autoplace.paging.host import Host, HostPool
 from autoplace.paging.nursery import Nursery
@@ -327,9 +328,9 @@ class Card:
         """Evict a page that has not been filled yet, with the bytes of `source`, which is on the host."""
         self.resting.expect_reading(page, storage, self.arrivals.bytes_to_wait)
         if not (self.resting.prefers_file(page, storage) and self.resting.rest_in_file(page, storage, source)):
-            # When RAM is short, the only room to spare is in slabs that are pinned already.
-            pins = place is Place.PINNED or not self._host.has_room_to_spare(page.nbytes)
-            self.copier.save_from_host(page, source, pins)
+            # When RAM is short, a page keeps out of its file only for room in slabs that are pinned already.
+            fills_a_slab = source_of(storage) is not None and not self._host.has_room_to_spare(page.nbytes)
+            self.copier.save_from_host(page, source, pins=place is Place.PINNED or fills_a_slab)
         self.evict(page)
 
     def _after_reading(self, page: Page, storage: torch.UntypedStorage, copy: FileCopy) -> None:
