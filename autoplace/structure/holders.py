@@ -22,10 +22,8 @@ _Index = dict[int, list[_Reference]]  # by the storage's key
 class Search:
     """It lists each place once, so it serves one moment of the program."""
 
-    def __init__(self, model: nn.Module | None, looks_everywhere: bool = True) -> None:
-        self._places: list[Callable[[], Iterable[object]]] = []
-        if model is not None:
-            self._places.append(lambda: tensors_in(module_api.attributes_in(model)))
+    def __init__(self, model: nn.Module, looks_everywhere: bool) -> None:
+        self._places: list[Callable[[], Iterable[object]]] = [lambda: tensors_in(module_api.attributes_in(model))]
         if looks_everywhere:
             self._places += [lambda: gc.get_objects(0), lambda: gc.get_objects(1), gc.get_objects]
         self.looks_everywhere = looks_everywhere

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,8 +55,9 @@ class Inputs(Mover):
         state, suspicion = self.state, self.state.trust.may_hide_writes
         if self.call.is_traced or not suspicion.applies_to((name, state.trust.training)):
             return False
-        is_unseen = state.options.repair == "never" or extensions.may_be_in_use()
-        return suspicion.is_proved or (state.runs_own_code and is_unseen)
+        if suspicion.is_proved:
+            return True
+        return state.runs_own_code and (state.options.repair == "never" or extensions.may_be_in_use())
 
     def _rebuild(self, value: Any, kind: Kind, items: Items, changes: Items) -> Any:
         if (twin := super()._rebuild(value, kind, items, changes)) is not None:
@@ -95,12 +94,12 @@ class Inputs(Mover):
 
     def _link_to_sources(self, has_failed: bool) -> None:
         if _is_checkpointed(self.call):
-            add: Callable[..., None] = functools.partial(survivors.link_if_kept, has_failed=has_failed)
-        else:
-            links.update_all()
-            add = self.call.survivors.add_argument
+            for source, cached, reason in self._tensors.values():
+                survivors.link_if_kept(source, cached.copy, self.state, reason.name, has_failed)
+            return
+        links.update_all()
         for source, cached, reason in self._tensors.values():
-            add(source, cached.copy, self.state, reason.name)
+            self.call.survivors.add_argument(source, cached.copy, self.state, reason.name)
 
     def _update_containers(self, results: Results | None) -> None:
         originals = {id(cached.copy): source for source, cached, _ in self._tensors.values()}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoplace._torch import module_api, storage_api, tensor_api
+from autoplace._torch import storage_api, tensor_api
 from autoplace.runtime.arguments import linked, links
 from autoplace.runtime.arguments.link import End, Link
 from autoplace.runtime.arguments.whereabouts import are_dense
@@ -59,8 +59,7 @@ def link_if_kept(source: Tensor, copy: Tensor, state: ModuleState, name: str, ha
     if not (state.trust.may_keep.applies_to(kind) and state.runs_own_code and are_dense(source, copy)):
         return
     with tensor_api.ignoring_subclasses():
-        dense = filter(storage_api.has_dense_values, tensors_in(module_api.attributes_in(module)))
-        kept = [tensor for tensor in dense if storage_api.key_of(tensor) == storage_api.key_of(copy)]
+        kept = Search(module, looks_everywhere=False).holders(storage_api.storage_of(copy), [], set())
         state.trust.may_keep.note(kind, bool(kept), has_failed)
         if kept and (link := links.add(source, copy, state.label)) is not None:
             _hand_over(link, kept)
